@@ -1,0 +1,1 @@
+"""Train an accurate CNN from a folder of images."""

@@ -1,0 +1,62 @@
+"""Notes and progress bars, all on stderr."""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_SECONDS_BETWEEN_LOG_LINES = 15
+
+_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a file or class name cannot steer the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def note(text: str) -> None:
+    _console.print(printable(text))
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes > 1 else f"{seconds:.0f} s"
+
+
+@contextmanager
+def progress(title: str) -> Iterator[Callable[..., None]]:
+    """Yield `update(fraction_done, detail="")`. A terminal gets a bar, a log file an occasional line."""
+    started = last_line = time.monotonic()
+    columns = (
+        TextColumn(title),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+        TextColumn("left  {task.description}", markup=False),
+    )
+    with Progress(
+        *columns,
+        console=_console,
+        transient=True,
+        refresh_per_second=2,
+        redirect_stdout=False,
+        disable=not _console.is_interactive,
+    ) as bar:
+        task = bar.add_task("", total=1)
+
+        def update(done: float, detail: str = "") -> None:
+            nonlocal last_line
+            now = time.monotonic()
+            if _console.is_interactive:
+                bar.update(task, completed=done, description=detail)
+            elif done > 0 and now - last_line > _SECONDS_BETWEEN_LOG_LINES:
+                last_line = now
+                left = duration((now - started) * (1 - done) / done)
+                note(f"{title}: {done:.0%}, {left} left  {detail}".rstrip())
+
+        yield update

@@ -1,0 +1,244 @@
+"""The one image decoder: training, evaluation and prediction all see what it returns."""
+
+import hashlib
+import io
+import os
+import threading
+import warnings
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from pillow_heif import register_heif_opener
+
+from trickbag.data import deep
+from trickbag.data.deep import Levels
+from trickbag.data.scan import FORMAT_NAMES
+from trickbag.errors import InputError
+
+__all__ = ["Decoded", "Levels", "Unreadable", "decode", "upright_size"]
+
+Image.init()  # Pillow would load its plug-ins on first use, which is not safe from several threads
+register_heif_opener()
+
+_FORMATS = [
+    name for name in ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF") if name in Image.OPEN
+]
+_MAX_PIXELS = 178_000_000  # just under Pillow's own limit, which other code may lift
+_DRAFT_ABOVE_PIXELS = 1_000_000
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class Unreadable(InputError):
+    """An image that cannot be decoded. The message names it and the cause."""
+
+
+@dataclass(frozen=True)
+class Decoded:
+    image: Image.Image  # RGB, upright, composited on white
+    digest: bytes  # 16 bytes, equal for equal pictures, whatever `at_least` and `levels` are
+    levels: Levels | None  # the range that fits this image's own values; None if it has 8 bits
+
+
+def decode(
+    source: str | os.PathLike | Image.Image | np.ndarray,
+    *,
+    at_least: int | None = None,
+    levels: Levels | None = None,
+) -> Decoded:
+    """Decode a file, a PIL image or an array. Safe to call from many threads.
+
+    A JPEG above one megapixel may come back smaller, with a short side of `at_least` or more.
+    An image deeper than 8 bits is scaled from `levels`, or else from the range that fits it.
+    """
+    if isinstance(source, np.ndarray):
+        return _decode_array(source, levels)
+    if not isinstance(source, str | os.PathLike | Image.Image):
+        raise InputError(f"Expected a path, a PIL image or a NumPy array, not {type(source).__name__}.")
+    try:
+        with _strict_and_quiet:
+            if isinstance(source, Image.Image):
+                return _decode_borrowed(source, levels)
+            with open(source, "rb") as file:  # noqa: PTH123 (a Path per call is a cost on tiny images)
+                return _decode_content(file.read(), at_least, levels)
+    except Exception as error:  # on damaged files, Pillow's plug-ins raise nearly every type
+        if isinstance(source, Image.Image):
+            name = getattr(source, "filename", "") or "a PIL image"
+        else:
+            name = os.fspath(source)
+        raise Unreadable(f"Cannot read {name}: {_cause(error)}.") from error
+
+
+def upright_size(path: str) -> tuple[int, int] | None:
+    """(height, width) from the header alone; None if the file is unreadable."""
+    try:
+        with _strict_and_quiet, Path(path).open("rb") as file:
+            image = Image.open(file, formats=_FORMATS)
+            _check_size(image)
+            sideways = _orientation(image) >= 5
+    except Exception:
+        return None
+    return (image.width, image.height) if sideways else (image.height, image.width)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, UnidentifiedImageError):
+        return f"it is damaged, or not a kind of {FORMAT_NAMES} that can be decoded"
+    if isinstance(error, Image.DecompressionBombError):
+        return f"it has more than {_MAX_PIXELS:,} pixels; scale it down"
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror.lower()
+    if "truncated" in str(error).lower():
+        return "the file is truncated; copy or download it again"
+    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
+
+
+def _check_size(image: Image.Image) -> None:
+    if image.width * image.height > _MAX_PIXELS:
+        raise Image.DecompressionBombError
+    if not image.width or not image.height:
+        raise ValueError("it has no pixels")
+
+
+def _decode_content(content: bytes, at_least: int | None, levels: Levels | None) -> Decoded:
+    if not content:
+        raise ValueError("the file is empty")
+    image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    _check_size(image)
+    if deep.is_deep_colour(image):
+        pixels = deep.read_deep_colour(image, content)
+        if image.format == "PNG":
+            image.load()  # its EXIF may follow the pixels
+        return _from_deep(pixels, _orientation(image), levels)
+    if image.format in ("JPEG", "MPO") and image.width * image.height > _DRAFT_ABOVE_PIXELS:
+        if at_least:
+            image.draft(None, (at_least, at_least))
+        return Decoded(_upright_rgb(image), _digest(content), None)
+    return _decode_opened(image, levels)
+
+
+def _decode_borrowed(image: Image.Image, levels: Levels | None) -> Decoded:
+    """Decode the caller's image, leaving it as it is."""
+    _check_size(image)
+    if isinstance(image, ImageFile.ImageFile) and image.tile:
+        if image.fp is None:
+            raise ValueError("its file was closed before the pixels were loaded")
+        if image.format in ("PNG", "TIFF") and image.tell() == 0:
+            image.fp.seek(0)  # not loaded yet, so 16-bit colour and transparency are still whole
+            return _decode_content(image.fp.read(), None, levels)
+    return _decode_opened(image.copy(), levels)
+
+
+def _decode_opened(image: Image.Image, levels: Levels | None) -> Decoded:
+    if deep.is_deep_grey(image):
+        return _from_deep(deep.read_deep_grey(image), _orientation(image), levels)
+    rgb = _upright_rgb(image)
+    return Decoded(rgb, _digest(b"%dx%d:" % rgb.size, rgb.tobytes()), None)
+
+
+def _decode_array(array: np.ndarray, levels: Levels | None) -> Decoded:
+    if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))):
+        raise Unreadable(
+            f"Cannot read an array of shape {array.shape} as an image. "
+            "Give height x width, or height x width x 1, 3 or 4 channels."
+        )
+    if array.dtype == np.uint8:
+        return _decode_opened(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array), None)
+    if array.dtype.kind != "f" and array.dtype.name != "uint16":
+        raise Unreadable(f"Cannot read an array of {array.dtype} as an image. Give uint8, uint16 or floats.")
+    return _from_deep(deep.from_array(array), 1, levels)
+
+
+def _from_deep(pixels: deep.DeepPixels, orientation: int, levels: Levels | None) -> Decoded:
+    fitted = pixels.fitted_levels()
+    parts = [f"{pixels.values.shape}{orientation}{pixels.inverted}:".encode(), pixels.values.tobytes()]
+    if pixels.opacity is not None and pixels.opacity.min() < 1:
+        parts.append(pixels.opacity.tobytes())
+    return Decoded(_turned(pixels.to_image(levels or fitted), orientation), _digest(*parts), fitted)
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    _rescale_clear_grey(image)
+    image.load()
+    orientation = _orientation(image)
+    if image.has_transparency_data:
+        rgba = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
+        image = Image.new("RGB", rgba.size, "white")
+        image.paste(rgba, mask=rgba)
+    elif image.mode != "RGB":
+        image = image.convert("RGB")
+    image.info = {}  # or a second decode would turn it again
+    return _turned(image, orientation)
+
+
+def _rescale_clear_grey(image: Image.Image) -> None:
+    """Pillow stretches 2- and 4-bit grey to 8 bits, but not the value that the PNG marks as clear."""
+    if image.mode == "L" and "transparency" in image.info:
+        stretch = {"L;2": 85, "L;4": 17}.get(deep.raw_mode(image), 1)
+        if image.info["transparency"] * stretch <= 255:
+            image.info["transparency"] *= stretch
+
+
+def _orientation(image: Image.Image) -> int:
+    """The EXIF orientation still to be applied."""
+    if image.format == "TIFF":
+        return 1  # Pillow turns these itself
+    try:
+        # Not `image.getexif()`, which loads the pixels of a PNG.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    except Exception:  # damaged EXIF is no reason to lose the picture
+        return 1
+    return int(orientation) if orientation in _TURNS else 1
+
+
+def _turned(image: Image.Image, orientation: int) -> Image.Image:
+    return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
+
+
+def _digest(*parts: bytes) -> bytes:
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update(part)
+    return hashed.digest()[:16]
+
+
+class _StrictAndQuiet:
+    """While any thread decodes, Pillow refuses truncated files and gives no warnings.
+
+    Both settings are process-wide, so the first thread in sets them and the last one out restores them.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._threads = 0
+        self._restore = ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._threads:
+                self._restore.enter_context(warnings.catch_warnings())
+                self._restore.callback(
+                    setattr, ImageFile, "LOAD_TRUNCATED_IMAGES", ImageFile.LOAD_TRUNCATED_IMAGES
+                )
+                warnings.filterwarnings("ignore", module=r"PIL\.|pillow_heif\.")
+                ImageFile.LOAD_TRUNCATED_IMAGES = False
+            self._threads += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._threads -= 1
+            if not self._threads:
+                self._restore.close()
+
+
+_strict_and_quiet = _StrictAndQuiet()

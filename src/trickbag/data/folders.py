@@ -1,0 +1,193 @@
+"""Reads labels and splits from the names of folders, or from the `metadata.csv` files in them."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from trickbag.console import note
+from trickbag.data.index import Sample, Split, loosely, nfc, split_named
+from trickbag.data.scan import FORMAT_NAMES, Folder
+from trickbag.data.table import TABLE_EXTENSIONS, NoHeader, read_table
+from trickbag.errors import InputError, some_of
+
+METADATA = "metadata.csv"
+
+# Split names that are everyday class names too: bus/, train/ and invalid/, valid/.
+_LIKELY_CLASSES = ("train", "valid")
+
+
+def read_folder(folder: Folder) -> list[Sample]:
+    if metadata := _metadata_in(folder):
+        return _split_by_location(_read_metadata(metadata, folder), folder)
+    if not folder.has_images():
+        raise InputError(
+            f"{folder.path} holds no images ({FORMAT_NAMES}). "
+            + _offer_table(folder, otherwise="Put the images in one sub-folder per class.")
+        )
+    if inner := _wrapped_by(folder):
+        note(f"Reading the data in {inner.path}.")
+        return read_folder(inner)
+    if splits := _split_folders(folder):
+        samples = [sample for split, inner in splits.items() for sample in _read_split(inner, split)]
+        _report_leftovers(folder, len(samples))
+        return samples
+    return _read_classes(folder, None)
+
+
+def _metadata_in(folder: Folder) -> Path | None:
+    return next((file for file in folder.other_files if file.name.lower() == METADATA), None)
+
+
+def _has_labels(folder: Folder) -> bool:
+    return bool(_metadata_in(folder) or folder.image_folders())
+
+
+def _wrapped_by(folder: Folder) -> Folder | None:
+    """The data set inside `folder`, if `folder` is only the extra level that unzipping adds."""
+    if len(candidates := folder.image_folders()) != 1 or split_named(candidates[0].name):
+        return None
+    inner = candidates[0]
+    has_splits = any(split_named(sub.name) and _has_labels(sub) for sub in inner.folders)
+    has_only_classes = len(folder.folders) == 1 and not inner.images
+    if not (_metadata_in(inner) or has_splits or has_only_classes):
+        return None
+    _report_leftovers(folder, len(inner.all_images()))
+    return inner
+
+
+def _split_folders(folder: Folder) -> dict[Split, Folder]:
+    """The folder of each split; empty if the sub-folders are classes."""
+    named = [(split, sub) for sub in folder.image_folders() if (split := split_named(sub.name))]
+    others = [sub for sub in folder.image_folders() if not split_named(sub.name)]
+    if not named:
+        return {}
+    if others:
+        first = named[0][1]
+        if len(named) == 1 and loosely(first.name) in _LIKELY_CLASSES and _looks_like_class(first):
+            note(f"Reading {first.path} as a class, like the folders beside it, and not as a split.")
+            return {}
+        raise InputError(
+            f"{folder.path} mixes folders named like splits ({_names([sub for _, sub in named])}) with "
+            f"others ({_names(others)}). For splits, keep only train, val and test there; "
+            "for classes, rename or move the folders named like splits."
+        )
+    if not any(_has_labels(_without_doubling(sub)) for _, sub in named):
+        raise _no_labels(named[0][1], tables_in=folder)
+    splits: dict[Split, Folder] = {}
+    for split, sub in named:
+        if splits.setdefault(split, sub) is not sub:
+            raise InputError(
+                f"{folder.path} has two folders for the {split} split: {_names([splits[split], sub])}. "
+                "Merge them, or move one away."
+            )
+    return splits
+
+
+def _looks_like_class(folder: Folder) -> bool:
+    """A split keeps its images in two or more sub-folders, with at most a stray one beside them."""
+    if _metadata_in(folder):
+        return False
+    return len(folder.image_folders()) < 2 or 2 * len(folder.images) >= len(folder.all_images())
+
+
+def _without_doubling(folder: Folder) -> Folder:
+    """Unzipping train.zip often gives train/train/."""
+    doubled = not folder.images and [sub.name for sub in folder.folders] == [folder.name]
+    return folder.folders[0] if doubled and not _metadata_in(folder) else folder
+
+
+def _read_split(folder: Folder, split: Split) -> list[Sample]:
+    folder = _without_doubling(folder)
+    if metadata := _metadata_in(folder):
+        return _read_metadata(metadata, folder, split)
+    if split == "test" and not folder.image_folders():
+        note(f"Left out {folder.path}: its images have no labels. `trickbag predict` can label them.")
+        return []
+    return _read_classes(folder, split)
+
+
+def _read_classes(folder: Folder, split: Split | None) -> list[Sample]:
+    classes = folder.image_folders()
+    if not classes or (len(classes) == 1 and loosely(classes[0].name) == "images"):
+        raise _no_labels(classes[0] if classes else folder, tables_in=folder)
+    if {loosely(sub.name) for sub in classes} == {"images", "masks"}:
+        raise InputError(
+            f"{folder.path} holds images and masks, which is segmentation data. "
+            "Classification needs one sub-folder per class."
+        )
+
+    by_target: dict[str, Sample] = {}
+    for sub in classes:
+        _refuse_inner_splits(sub)
+        label = nfc(sub.name)
+        for path, target in sub.all_images():
+            first = by_target.setdefault(target, Sample(path, label, split))
+            if first.label != label:
+                raise InputError(
+                    f"{first.path} and {path} are one file, linked into two classes. "
+                    "Multi-label data is not supported: remove one link."
+                )
+    _report_leftovers(folder, len(by_target))
+    return list(by_target.values())
+
+
+def _refuse_inner_splits(class_folder: Folder) -> None:
+    """Sub-folders of a class are pooled, which would train on cat/test/."""
+    named = [sub for sub in class_folder.image_folders() if split_named(sub.name)]
+    if len(named) > 1:
+        raise InputError(
+            f"{class_folder.path} would be a class, but it holds splits ({_names(named)}). Give that folder "
+            "if it is the data set; otherwise put the splits on top, as in train/CLASS and val/CLASS."
+        )
+
+
+def _report_leftovers(folder: Folder, labelled: int) -> None:
+    """Name the loose images and the imageless folders beside the folders that were read."""
+    loose = [Path(image.path).name for image in folder.images]
+    if len(loose) > labelled:
+        raise InputError(
+            f"Most images in {folder.path} lie outside any class folder ({some_of(loose, 3)}). "
+            + _offer_table(folder, otherwise="Move each into the folder of its class.")
+        )
+    if loose:
+        note(f"Left out images in {folder.path} that are in no class folder: {some_of(loose)}.")
+    if empty := [sub for sub in folder.folders if not sub.has_images()]:
+        note(f"Left out folders in {folder.path} that hold no images: {_names(empty)}.")
+
+
+def _read_metadata(metadata: Path, folder: Folder, split: Split | None = None) -> list[Sample]:
+    try:
+        samples = read_table(metadata, split)
+    except NoHeader as error:
+        if not folder.image_folders():
+            raise
+        raise InputError(f"{error} To take the labels from the folders instead, rename the file.") from None
+    listed = {sample.path for sample in samples}
+    if unlisted := [image.path for image in folder.all_images() if image.path not in listed]:
+        note(f"Left out images that {metadata} gives no label: {some_of(unlisted, 3)}.")
+    return samples
+
+
+def _split_by_location(samples: list[Sample], folder: Folder) -> list[Sample]:
+    """One `metadata.csv` may cover train/, val/ and test/ without having a split column."""
+    if samples[0].split:
+        return samples
+    location = {image.path: split_named(sub.name) for sub in folder.folders for image in sub.all_images()}
+    if not all(location.get(sample.path) for sample in samples):
+        return samples
+    return [replace(sample, split=location[sample.path]) for sample in samples]
+
+
+def _no_labels(folder: Folder, tables_in: Folder) -> InputError:
+    fix = "Put them in one sub-folder per class, or list them in a CSV with the columns path and label."
+    return InputError(f"The images in {folder.path} have no labels. {_offer_table(tables_in, otherwise=fix)}")
+
+
+def _offer_table(folder: Folder, otherwise: str) -> str:
+    tables = [file for file in folder.other_files if file.suffix.lower() in TABLE_EXTENSIONS]
+    if not tables:
+        return otherwise
+    return f"{otherwise} If the labels are in {some_of(tables, 3)}, give that file as the data."
+
+
+def _names(folders: list[Folder]) -> str:
+    return some_of([folder.name for folder in folders])

@@ -1,0 +1,50 @@
+"""The list of labelled images that every data layout is read into."""
+
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+Split = Literal["train", "val", "test"]
+
+_SPLIT_NAMES: dict[str, Split] = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "dev": "val",
+    "test": "test",
+    "testing": "test",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    path: str  # absolute
+    label: str  # the class name, in NFC
+    split: Split | None = None
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class Index:
+    root: Path  # the data folder; for a CSV, the deepest folder that holds all its images
+    name: str  # names the default run folder
+    samples: list[Sample]  # in a fixed order, each file once per split
+    classes: list[str]  # sorted, over all splits
+    ignored: dict[str, int]  # files that are not images, counted by extension
+
+
+def nfc(text: str) -> str:
+    """macOS writes accents decomposed and other systems composed; names must compare equal."""
+    return unicodedata.normalize("NFC", text)
+
+
+def loosely(name: str) -> str:
+    """A key under which names that a person would call the same are equal."""
+    return nfc(name).strip().casefold()
+
+
+def split_named(name: str) -> Split | None:
+    return _SPLIT_NAMES.get(loosely(name))

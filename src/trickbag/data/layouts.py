@@ -1,0 +1,134 @@
+"""From the path that a user gives to an index of labelled images."""
+
+import os
+import stat
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from trickbag.console import note
+from trickbag.data.folders import METADATA, read_folder
+from trickbag.data.index import Index, Sample, Split, loosely, split_named
+from trickbag.data.scan import FORMAT_NAMES, scan
+from trickbag.data.table import TABLE_EXTENSIONS, read_table
+from trickbag.errors import InputError, did_you_mean, some_of
+
+DEMO = "demo"
+
+_NAMES_THAT_SAY_NOTHING = ("labels", "annotations", "data", "index")
+
+
+def read_index(data: str | os.PathLike) -> Index:
+    """Describe class folders, `metadata.csv` folders, a CSV or the demo; refuse what is ambiguous."""
+    if data == DEMO:
+        from trickbag.data.demo import demo_folder  # imports NumPy and Pillow
+
+        if Path(DEMO).exists():
+            note(f"Using trickbag's own demo data. For the folder here, write ./{DEMO}.")
+        return _folder_index(demo_folder(), DEMO)
+
+    is_folder = _is_folder(data)
+    path = Path(data).expanduser().absolute()
+    # The last part stays unresolved: a link gives the data its name, and a CSV the base of its paths.
+    path = path.resolve() if path.name == ".." else path.parent.resolve() / path.name
+    if is_folder:
+        return _folder_index(path, _name_for(path, path.name))
+    if path.name.lower() == METADATA:
+        return _folder_index(path.parent, _name_for(path.parent, path.parent.name))
+    if path.suffix.lower() not in (*TABLE_EXTENSIONS, ".txt"):
+        raise InputError(
+            f"{os.fspath(data)} is neither a folder nor a CSV file. Give a folder with one sub-folder per "
+            'class; unpack an archive first, and save a spreadsheet as "CSV UTF-8".'
+        )
+    return _index(path, None, _name_for(path, path.stem), read_table(path), [])
+
+
+def find_images(paths: Iterable[str | os.PathLike]) -> list[str]:
+    """The given files, and the images at any depth of the given folders, each once."""
+    given = [os.fspath(path) for path in paths]
+    found: list[str] = []
+    for path in given:
+        expanded = os.path.expanduser(path)  # noqa: PTH111 (Path would respell "./a.jpg")
+        if not _is_folder(path):
+            found.append(expanded)
+        elif images := scan(expanded).all_images():
+            found.extend(image.path for image in images)
+        else:
+            raise InputError(f"{path} holds no images. Give files or folders of {FORMAT_NAMES} images.")
+    if not found:
+        raise InputError("No images were given. Name at least one file or folder.")
+    return list(dict.fromkeys(found))
+
+
+def _is_folder(given: str | os.PathLike) -> bool:
+    """Whether the path is a folder or a file; an error if it is neither."""
+    text = os.fspath(given)
+    if not text:
+        raise InputError("The path is empty. Name a folder or a file.")
+    try:
+        return stat.S_ISDIR(Path(text).expanduser().stat().st_mode)
+    except (FileNotFoundError, NotADirectoryError, RuntimeError):  # RuntimeError: an unknown ~user
+        path = Path(text)
+        parent = text.rstrip("/\\").removesuffix(path.name)
+        suggestion = did_you_mean(path.name, (entry.name for entry in path.parent.glob("*")), parent)
+        raise InputError(f"{text} does not exist.{suggestion or ' Check the path.'}") from None
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Cannot open {text}: {getattr(error, 'strerror', error)}. Check the path."
+        ) from None
+
+
+def _name_for(path: Path, name: str) -> str:
+    """`flowers/train` and `flowers/labels.csv` are better known by their parent."""
+    if split_named(name) or (loosely(name) in _NAMES_THAT_SAY_NOTHING and path.is_file()):
+        name = path.parent.name
+    return name or "data"
+
+
+def _folder_index(path: Path, name: str) -> Index:
+    tree = scan(path)
+    samples = read_folder(tree)
+    others = tree.all_other_files()
+    used = {sample.path for sample in samples} if others else set()
+    ignored = [file for file in others if file.name.lower() != METADATA and str(file) not in used]
+    return _index(path, path, name, samples, ignored)
+
+
+def _index(source: Path, root: Path | None, name: str, samples: list[Sample], ignored: list[Path]) -> Index:
+    if not samples:
+        raise InputError(f"{source} has no labelled images. Give each image a label.")
+    _check_spellings(source, samples)
+    _report_straddling_groups(samples)
+    if root is None:
+        root = Path(os.path.commonpath([sample.path.rpartition(os.sep)[0] + os.sep for sample in samples]))
+    extensions = Counter(file.suffix.lower() or "(no extension)" for file in ignored)
+    return Index(root, name, samples, sorted({sample.label for sample in samples}), dict(extensions))
+
+
+def _check_spellings(source: Path, samples: list[Sample]) -> None:
+    """`Cat` in train and `cat` in val is a slip; `A` beside `a` in one split may be meant."""
+    spellings: dict[str, dict[Split | None, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for label, split in {(sample.label, sample.split) for sample in samples}:
+        spellings[loosely(label)][split].add(label)
+    alike = []
+    for _, by_split in sorted(spellings.items()):
+        names = set().union(*by_split.values())
+        if len(names) == 1:
+            continue
+        listed = " and ".join(repr(name) for name in sorted(names))
+        if names not in by_split.values():
+            raise InputError(
+                f"The splits of {source} spell a class differently: {listed}. Use one spelling in all splits."
+            )
+        alike.append(listed)
+    if alike:
+        note(f"These differ only in case or spaces, and are read as separate classes: {some_of(alike)}.")
+
+
+def _report_straddling_groups(samples: list[Sample]) -> None:
+    trained = {sample.group for sample in samples if sample.split == "train"}
+    scored = {sample.group for sample in samples if sample.split != "train"}
+    if shared := sorted(group for group in trained & scored if group):
+        note(
+            f"The given splits train and score on the same groups, which flatters the score: {some_of(shared)}."
+        )

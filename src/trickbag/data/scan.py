@@ -1,0 +1,97 @@
+"""Walks a folder once and sorts its files into images, other files and junk."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from trickbag.console import note
+from trickbag.errors import InputError, some_of
+
+IMAGE_EXTENSIONS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff"),
+    *(".bmp", ".gif", ".heic", ".heif", ".hif", ".avif"),
+)
+FORMAT_NAMES = "JPEG, PNG, WebP, TIFF, BMP, GIF, HEIC or AVIF"
+
+# What operating systems and file servers leave behind, besides names that start with a dot.
+_JUNK = frozenset(
+    {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "lost+found"}
+    | {"$recycle.bin", "system volume information"}
+)
+
+
+class ImageFile(NamedTuple):
+    path: str
+    target: str  # with links resolved: equal for two routes to one file
+
+
+@dataclass(eq=False)
+class Folder:
+    path: Path
+    images: list[ImageFile] = field(default_factory=list)
+    other_files: list[Path] = field(default_factory=list)
+    broken_links: list[str] = field(default_factory=list)
+    folders: list["Folder"] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    def walk(self) -> Iterator["Folder"]:
+        yield self
+        for folder in self.folders:
+            yield from folder.walk()
+
+    def all_images(self) -> list[ImageFile]:
+        return [image for folder in self.walk() for image in folder.images]
+
+    def all_other_files(self) -> list[Path]:
+        return [file for folder in self.walk() for file in folder.other_files]
+
+    def has_images(self) -> bool:
+        return any(folder.images for folder in self.walk())
+
+    def image_folders(self) -> list["Folder"]:
+        """The sub-folders that hold an image at any depth."""
+        return [folder for folder in self.folders if folder.has_images()]
+
+
+def scan(path: str | Path) -> Folder:
+    """Everything below `path` except junk, sorted by name. Links are followed, but never in a loop."""
+    tree = _scan(os.fspath(path), (Path(path).resolve(),))
+    if broken := [link for folder in tree.walk() for link in folder.broken_links]:
+        note(f"Left out links that point nowhere: {some_of(broken)}.")
+    return tree
+
+
+def _scan(path: str, route: tuple[Path, ...]) -> Folder:
+    """`route` holds the resolved folders from the top of the scan down to `path`."""
+    try:
+        with os.scandir(path) as listing:
+            entries = sorted(listing, key=lambda entry: entry.name)
+    except OSError as error:
+        raise InputError(f"Cannot list the folder {path}: {error.strerror}. Check its permissions.") from None
+
+    folder = Folder(Path(path))
+    here = f"{route[-1]}{os.sep}"
+    for entry in entries:
+        name = entry.name.lower()
+        if name.startswith(".") or name in _JUNK:
+            continue
+        target = here + entry.name
+        if entry.is_symlink():
+            try:
+                target = os.path.realpath(entry.path, strict=True)
+            except OSError:
+                folder.broken_links.append(entry.path)
+                continue
+        if entry.is_dir():
+            if not any(visited.is_relative_to(target) for visited in route):
+                folder.folders.append(_scan(entry.path, (*route, Path(target))))
+        elif name.endswith(IMAGE_EXTENSIONS) and entry.is_file():
+            folder.images.append(ImageFile(entry.path, target))
+        else:
+            folder.other_files.append(Path(entry.path))
+    return folder

@@ -1,0 +1,95 @@
+"""Turns a CSV file, as people and spreadsheets save it, into a header and numbered rows of text."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from trickbag.errors import InputError
+
+_DELIMITERS = ",;\t"
+_MOST_ROWS_ABOVE_HEADER = 50
+_INVISIBLE = "\ufeff\u200b"  # left by joined files and by pasting; `str.strip` keeps them
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class Sheet:
+    path: Path
+    header: Row
+    rows: list[Row]  # each as long as the header
+
+    def error(self, line: int, problem: str) -> InputError:
+        return _error(self.path, line, problem)
+
+
+def read_sheet(path: Path, is_header: Callable[[list[str]], bool]) -> Sheet | None:
+    """The rows under the first header found with any delimiter; None if there is no header."""
+    text = _read_text(path)
+    for delimiter in _DELIMITERS:
+        top = islice(_parse(path, text, delimiter, strict=False), _MOST_ROWS_ABOVE_HEADER)
+        if header := next((row for row in top if is_header(row.cells)), None):
+            rows = [
+                _fitted(path, row, len(header.cells))
+                for row in _parse(path, text, delimiter, strict=True)
+                if row.line > header.line and row.cells != header.cells and not _is_comment(row)
+            ]
+            return Sheet(path, header, rows)
+    return None
+
+
+def _error(path: Path, line: int, problem: str) -> InputError:
+    return InputError(f"{path}, line {line}: {problem}")
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise _error(path, line, 'the text is not UTF-8. Save the file as "CSV UTF-8".') from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+
+
+def _parse(path: Path, text: str, delimiter: str, strict: bool) -> Iterator[Row]:
+    """Rows that are not blank, without padding or trailing empty cells."""
+    # The csv module skips spaces before an opening quote, but not after a closing one.
+    text = re.sub(f'" +(?={delimiter}|$)', '"', text, flags=re.MULTILINE)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
+    line = 1
+    try:
+        for record in reader:
+            cells = [cell.strip(_INVISIBLE).strip() for cell in record]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield Row(line, cells)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if strict:
+            problem = f'a quoted field is malformed ({error}). Close its quotes, and write " inside it as "".'
+            raise _error(path, line, problem) from None
+
+
+def _is_comment(row: Row) -> bool:
+    return len(row.cells) == 1 and row.cells[0].startswith("# ")
+
+
+def _fitted(path: Path, row: Row, width: int) -> Row:
+    if len(row.cells) > width:
+        raise _error(
+            path,
+            row.line,
+            f"{len(row.cells)} fields under a header of {width}. Put quotes around a field that holds the "
+            "delimiter, and give each image one label: multi-label data is not supported.",
+        )
+    return Row(row.line, row.cells + [""] * (width - len(row.cells)))

@@ -1,0 +1,145 @@
+"""The automatic validation split: stratified, without a seed, and decided by image content."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+# Images that must fall on one side, as (label, count) pairs.
+_Unit = tuple[tuple[str, int], ...]
+
+
+def hold_out(
+    labels: Sequence[str], digests: Sequence[bytes], groups: Sequence[str | None], fraction: float
+) -> list[bool]:
+    """Which samples to validate on: about `fraction` of each class.
+
+    Equal digests and equal groups stay together. Every class keeps training images, and gets validation
+    images if it can spare any. Samples are taken in digest order, so added files move few others.
+    """
+    if fraction <= 0:
+        return [False] * len(labels)
+    keys = _unit_keys(digests, groups)
+    choice = _Choice(_units(keys, labels), Counter(labels), fraction)
+    choice.take_what_fits()
+    choice.move_closer()
+    choice.cover_every_class()
+    choice.move_closer()
+    return [key in choice.held for key in keys]
+
+
+def _unit_keys(digests: Sequence[bytes], groups: Sequence[str | None]) -> list[bytes]:
+    """For each sample, a key shared by all that its digest and group link it to, and by no other."""
+    parent: dict[str, str] = {}
+
+    def root(group: str) -> str:
+        while (above := parent.get(group, group)) != group:
+            parent[group] = parent.get(above, above)
+            group = parent[group]
+        return group
+
+    group_of: dict[bytes, str] = {}
+    for digest, group in zip(digests, groups, strict=True):
+        if group is not None and (other := group_of.setdefault(digest, group)) != group:
+            first, second = sorted((root(group), root(other)))
+            parent[second] = first
+    # A group is ranked by a digest of its name, which stays the same when images join it.
+    key_of = {group: hashlib.sha256(ascii(root(group)).encode()).digest() for group in set(group_of.values())}
+    return [key_of[group_of[digest]] if digest in group_of else digest for digest in digests]
+
+
+def _units(keys: list[bytes], labels: Sequence[str]) -> dict[bytes, _Unit]:
+    """The units in key order. Most are single images, which share one tuple per class."""
+    single = {label: ((label, 1),) for label in set(labels)}
+    units: dict[bytes, _Unit] = {}
+    several: dict[bytes, Counter[str]] = {}
+    for key, label in zip(keys, labels, strict=True):
+        if key not in units:
+            units[key] = single[label]
+        else:
+            if key not in several:
+                several[key] = Counter(dict(units[key]))
+            several[key][label] += 1
+    units.update((key, tuple(sorted(counts.items()))) for key, counts in several.items())
+    return {key: units[key] for key in sorted(units)}
+
+
+class _Choice:
+    """The units held out so far, and the steps that improve on them."""
+
+    def __init__(self, units: dict[bytes, _Unit], sizes: Counter[str], fraction: float) -> None:
+        self.held: set[bytes] = set()
+        self._units = units
+        self._sizes = sizes
+        self._wanted = {label: min(max(round(fraction * size), 1), size - 1) for label, size in sizes.items()}
+        self._taken = dict.fromkeys(sizes, 0)
+
+    def take_what_fits(self) -> None:
+        for key, unit in self._units.items():
+            for label, count in unit:
+                if self._taken[label] + count > self._wanted[label]:
+                    break
+            else:
+                self._move(key)
+
+    def move_closer(self) -> None:
+        """Move units either way, most useful first, while that brings classes nearer their share."""
+        off = {label for label, wanted in self._wanted.items() if self._taken[label] != wanted}
+        if not off:
+            return
+        keys = [key for key, unit in self._units.items() if any(label in off for label, _ in unit)]
+        for key in sorted((key for key in keys if self._cost(key) < 0), key=self._cost):
+            if self._cost(key) < 0 and not self._empties_a_side(key):
+                self._move(key)
+
+    def cover_every_class(self) -> None:
+        """Give each class without validation images its least harmful unit."""
+        if all(self._taken.values()):
+            return
+        keys_of: dict[str, list[bytes]] = defaultdict(list)
+        for key, unit in self._units.items():
+            for label, _ in unit:
+                keys_of[label].append(key)
+        for label in sorted(keys_of, key=lambda label: (len(keys_of[label]), label)):
+            if not self._taken[label] and len(keys_of[label]) > 1:
+                for key in sorted(keys_of[label], key=self._cost):
+                    if self._force(key, keys_of):
+                        break
+
+    def _force(self, key: bytes, keys_of: dict[str, list[bytes]]) -> bool:
+        """Hold `key` out, giving back other units of the classes that this leaves without training images."""
+        moved = [key]
+        self._move(key)
+        for label, _ in self._units[key]:
+            if self._taken[label] == self._sizes[label]:
+                spare = (
+                    other for other in keys_of[label] if other != key and not self._empties_a_side(other)
+                )
+                returned = next(spare, None)
+                if returned is None:
+                    for undone in moved:
+                        self._move(undone)
+                    return False
+                self._move(returned)
+                moved.append(returned)
+        return True
+
+    def _changes(self, key: bytes) -> list[tuple[str, int]]:
+        sign = -1 if key in self.held else 1
+        return [(label, sign * count) for label, count in self._units[key]]
+
+    def _move(self, key: bytes) -> None:
+        for label, change in self._changes(key):
+            self._taken[label] += change
+        self.held ^= {key}
+
+    def _cost(self, key: bytes) -> float:
+        """How moving the unit would change the classes' squared distance from their shares."""
+        return sum(
+            change * (change + 2 * (self._taken[label] - self._wanted[label])) / self._sizes[label]
+            for label, change in self._changes(key)
+        )
+
+    def _empties_a_side(self, key: bytes) -> bool:
+        return any(
+            self._taken[label] + change in (0, self._sizes[label]) for label, change in self._changes(key)
+        )

@@ -1,0 +1,222 @@
+"""Reads labelled images from a CSV of paths and labels."""
+
+import os
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from trickbag.console import note
+from trickbag.data.index import Sample, Split, loosely, nfc, split_named
+from trickbag.data.scan import IMAGE_EXTENSIONS
+from trickbag.data.sheet import Sheet, read_sheet
+from trickbag.errors import InputError, some_of
+
+TABLE_EXTENSIONS = (".csv", ".tsv")
+
+# Header names without case, spaces or punctuation. An earlier name wins over a later one.
+_PATH_NAMES = (
+    *("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagefile", "imagefilename"),
+    *("fname", "image", "img", "imagename", "imgname", "photo", "picture", "imageid", "id", "name"),
+)
+_LABEL_NAMES = ("labelname", "classname", "categoryname", "label", "class", "category", "target")
+_FALLBACK_LABEL_NAMES = ("species", "breed", "tag", "labelid", "classid", "categoryid")
+_SPLIT_NAMES = ("split",)
+_FALLBACK_SPLIT_NAMES = ("set", "subset", "dataset", "partition")  # only where they hold split names
+_GROUP_NAMES = ("group", "groupid")
+
+_ONE_LABEL = "Multi-label data is not supported"
+
+
+class NoHeader(InputError):
+    """The file has no row that names a path column and a label column."""
+
+
+def read_table(path: Path, folder_split: Split | None = None) -> list[Sample]:
+    """The samples that the file lists. `folder_split` is the split of the folder that it lies in."""
+    sheet = read_sheet(path, _is_header)
+    if sheet is None:
+        raise NoHeader(
+            f"{path} has no header that names a path column and a label column. Start it with the line "
+            '"path,label" (split and group are optional), using commas, semicolons or tabs.'
+        )
+    path_at, label_at = _columns(sheet.header.cells, _PATH_NAMES)[0], _label_column(sheet)
+    split_at = _split_column(sheet)
+    group_at = next(iter(_columns(sheet.header.cells, _GROUP_NAMES)), None)
+    _report_unused(sheet, {path_at, label_at, split_at, group_at})
+    _refuse_label_lists(sheet, label_at)
+
+    files = _FileFinder(path.parent)
+    first_seen: dict[str, tuple[int, Sample]] = {}
+    samples: set[Sample] = set()
+    unlabelled_tests = 0
+    for line, cells in sheet.rows:
+        split = folder_split if split_at is None else _split_of(sheet, line, cells[split_at], folder_split)
+        listed, label = cells[path_at], nfc(cells[label_at])
+        if not label and split == "test":
+            unlabelled_tests += 1
+            continue
+        if not listed or not label:
+            missing = "label" if listed else "path"
+            raise sheet.error(line, f"the {missing} is empty. Fill it in, or delete the row.")
+        file = files.find(listed)
+        if file is None:
+            raise sheet.error(
+                line,
+                f"there is no file {listed!r}. Paths are relative to {path.parent}; "
+                "correct the path, or delete the row.",
+            )
+        sample = Sample(file, label, split, None if group_at is None else nfc(cells[group_at]) or None)
+        _refuse_contradiction(sheet, line, sample, *first_seen.setdefault(file, (line, sample)))
+        samples.add(sample)
+
+    if unlabelled_tests:
+        note(f"Left out the test rows of {path} that have no label: {unlabelled_tests:,}.")
+    elif not samples:
+        raise InputError(f"{path} lists no images. Add one row per image under the header.")
+    return sorted(samples, key=lambda sample: (sample.path, sample.split or ""))
+
+
+def _columns(header: list[str], names: tuple[str, ...]) -> list[int]:
+    """The columns that have one of `names`, maybe in the plural or numbered, best name first."""
+    plain = [re.sub(r"[\W_]", "", cell.casefold()) for cell in header]
+    patterns = [
+        rf"{name.removesuffix('y')}(y|ies)" if name.endswith("y") else f"{name}(e?s)?" for name in names
+    ]
+    return [
+        at for pattern in patterns for at, cell in enumerate(plain) if re.fullmatch(rf"{pattern}\d*", cell)
+    ]
+
+
+def _label_columns(header: list[str]) -> list[int]:
+    return _columns(header, _LABEL_NAMES) or _columns(header, _FALLBACK_LABEL_NAMES)[:1]
+
+
+def _is_header(cells: list[str]) -> bool:
+    return bool(_columns(cells, _PATH_NAMES) and _label_columns(cells))
+
+
+def _label_column(sheet: Sheet) -> int:
+    """Several label columns are accepted only if they say the same, as a class's name and number do."""
+    chosen, *others = _label_columns(sheet.header.cells)
+    for other in others:
+        forward: dict[str, str] = {}
+        backward: dict[str, str] = {}
+        for line, cells in sheet.rows:
+            ours, theirs = cells[chosen], cells[other]
+            if theirs and (forward.setdefault(ours, theirs), backward.setdefault(theirs, ours)) != (
+                theirs,
+                ours,
+            ):
+                raise _several_label_columns(sheet, line, chosen, other)
+        # "label2", or a second "label", is a further label even where it happens to follow the first.
+        stems = {re.sub(r"[\W\d_]", "", sheet.header.cells[at].casefold()) for at in (chosen, other)}
+        if len(stems) == 1:
+            for line, cells in sheet.rows:
+                if cells[other] not in ("", cells[chosen]):
+                    raise _several_label_columns(sheet, line, chosen, other)
+    return chosen
+
+
+def _several_label_columns(sheet: Sheet, line: int, first: int, second: int) -> InputError:
+    header = sheet.header.cells
+    return sheet.error(
+        line,
+        f"the columns {header[first]!r} and {header[second]!r} give different labels. "
+        f"{_ONE_LABEL}: remove or rename the column that is not the class.",
+    )
+
+
+def _split_column(sheet: Sheet) -> int | None:
+    for at in _columns(sheet.header.cells, _SPLIT_NAMES):
+        if any(row.cells[at] for row in sheet.rows):
+            return at
+    for at in _columns(sheet.header.cells, _FALLBACK_SPLIT_NAMES):
+        if any(split_named(row.cells[at]) for row in sheet.rows):
+            return at
+    return None
+
+
+def _split_of(sheet: Sheet, line: int, value: str, folder_split: Split | None) -> Split:
+    split = split_named(value)
+    if split is None:
+        raise sheet.error(line, f"the split is {repr(value) if value else 'empty'}. Use train, val or test.")
+    if folder_split not in (None, split):
+        raise sheet.error(
+            line, f"the split is {value!r}, but the file is in the {folder_split} folder. Remove the column."
+        )
+    return split
+
+
+def _report_unused(sheet: Sheet, used: set[int | None]) -> None:
+    """A misspelt split or group column must not go unnoticed."""
+    header = sheet.header.cells
+    if unused := [name for at, name in enumerate(header) if name and at not in used]:
+        read = [name for at, name in enumerate(header) if at in used]
+        note(f"{sheet.path}: reading the columns {some_of(read)}; not using {some_of(unused)}.")
+
+
+def _refuse_label_lists(sheet: Sheet, label_at: int) -> None:
+    first_lines = {cells[label_at]: line for line, cells in reversed(sheet.rows)}
+    for label, line in sorted(first_lines.items(), key=lambda item: item[1]):
+        # Commas and spaces occur in ordinary names ("tench, Tinca tinca"), so they need more evidence.
+        by_comma, by_space = re.split(r"\s*,\s*", label), re.split(r"[\s/+&]+", label)
+        if (
+            re.search(r"[;|\n]|^[\[({].*,.*[\])}]$|^\[.*\s.*\]$", label)
+            or (len(by_comma) > 1 and any(part and part in first_lines for part in by_comma))
+            or (len(by_space) > 1 and all(part and part in first_lines for part in by_space))
+        ):
+            raise sheet.error(
+                line,
+                f"{label!r} looks like several labels. {_ONE_LABEL}: keep one label, "
+                "or join the words with _ if they name one class.",
+            )
+
+
+def _refuse_contradiction(sheet: Sheet, line: int, sample: Sample, first_line: int, first: Sample) -> None:
+    if sample.label != first.label:
+        raise sheet.error(
+            line,
+            f"{sample.path} has the label {sample.label!r}, but {first.label!r} on line {first_line}. "
+            f"{_ONE_LABEL}: keep one of the rows.",
+        )
+    if sample.group != first.group:
+        raise sheet.error(
+            line, f"{sample.path} is in another group on line {first_line}. Keep one of the rows."
+        )
+
+
+class _FileFinder:
+    """Finds listed files, also where the list was written on another system or omits extensions."""
+
+    def __init__(self, base: Path) -> None:
+        self._base = base
+        self._listings: dict[Path, dict[str, list[Path]]] = {}
+
+    def find(self, listed: str) -> str | None:
+        for spelling in (listed, listed.replace("\\", "/")):
+            path = os.path.normpath(self._base / spelling)
+            if os.path.isfile(path):  # noqa: PTH113 (unlike Path.is_file, it never raises)
+                return path
+        found = self._match(Path(path))
+        return str(found) if found and found.is_file() else None
+
+    def _match(self, path: Path) -> Path | None:
+        """The one existing path that differs from `path` only in case, Unicode form or a left-out extension."""
+        if os.path.exists(path):  # noqa: PTH110
+            return path
+        parent = self._match(path.parent) if path.name else None
+        if parent is None:
+            return None
+        matches = self._listing(parent).get(loosely(path.name), [])
+        if len(matches) > 1:
+            matches = [match for match in matches if nfc(path.name) in (nfc(match.name), nfc(match.stem))]
+        return matches[0] if len(matches) == 1 else None
+
+    def _listing(self, folder: Path) -> dict[str, list[Path]]:
+        if folder not in self._listings:
+            listing = self._listings[folder] = defaultdict(list)
+            for entry in folder.glob("*"):
+                listing[loosely(entry.name)].append(entry)
+                if entry.suffix.lower() in IMAGE_EXTENSIONS:
+                    listing[loosely(entry.stem)].append(entry)
+        return self._listings[folder]

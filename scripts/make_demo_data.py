@@ -38,7 +38,7 @@ def main() -> None:
     images = np.concatenate([val, images_by_class(folder, "train")], axis=1)
 
     budget = MAX_BYTES - ARCHIVE.with_name("LICENSE.txt").stat().st_size
-    per_class = 800  # too many; the packed size is near enough proportional to shrink from there
+    per_class = 820  # too many; the packed size is near enough proportional to shrink from there
     while len(packed := pack(images[:, :per_class])) > budget:
         per_class = per_class * budget // len(packed)
     ARCHIVE.write_bytes(packed)

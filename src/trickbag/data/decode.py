@@ -13,17 +13,17 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from pillow_heif import register_heif_opener
 
-from trickbag.data import deep
-from trickbag.data.deep import Levels
-from trickbag.data.scan import FORMAT_NAMES
-from trickbag.errors import InputError
+from ..errors import InputError
+from . import deep
+from .deep import Levels
+from .scan import FORMAT_NAMES
 
 __all__ = ["Decoded", "Levels", "Unreadable", "decode", "upright_size"]
 
 Image.init()  # Pillow would load its plug-ins on first use, which is not safe from several threads
 register_heif_opener()
 
-_FORMATS = [
+_FORMATS: list[str] = [
     name for name in ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF") if name in Image.OPEN
 ]
 _MAX_PIXELS = 178_000_000  # just under Pillow's own limit, which other code may lift
@@ -136,13 +136,14 @@ def _decode_borrowed(image: Image.Image, levels: Levels | None) -> Decoded:
         if image.format in ("PNG", "TIFF") and image.tell() == 0:
             image.fp.seek(0)  # not loaded yet, so 16-bit colour and transparency are still whole
             return _decode_content(image.fp.read(), None, levels)
-    return _decode_opened(image.copy(), levels)
+    image.load()
+    return _decode_opened(image, levels, borrowed=True)
 
 
-def _decode_opened(image: Image.Image, levels: Levels | None) -> Decoded:
+def _decode_opened(image: Image.Image, levels: Levels | None, borrowed: bool = False) -> Decoded:
     if deep.is_deep_grey(image):
         return _from_deep(deep.read_deep_grey(image), _orientation(image), levels)
-    rgb = _upright_rgb(image)
+    rgb = _upright_rgb(image, borrowed)
     return Decoded(rgb, _digest(b"%dx%d:" % rgb.size, rgb.tobytes()), None)
 
 
@@ -167,7 +168,7 @@ def _from_deep(pixels: deep.DeepPixels, orientation: int, levels: Levels | None)
     return Decoded(_turned(pixels.to_image(levels or fitted), orientation), _digest(*parts), fitted)
 
 
-def _upright_rgb(image: Image.Image) -> Image.Image:
+def _upright_rgb(image: Image.Image, borrowed: bool = False) -> Image.Image:
     _rescale_clear_grey(image)
     image.load()
     orientation = _orientation(image)
@@ -175,7 +176,7 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
         rgba = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
         image = Image.new("RGB", rgba.size, "white")
         image.paste(rgba, mask=rgba)
-    elif image.mode != "RGB":
+    elif image.mode != "RGB" or borrowed:
         image = image.convert("RGB")
     image.info = {}  # or a second decode would turn it again
     return _turned(image, orientation)

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
-from trickbag.console import note
-from trickbag.data.index import Sample, Split, loosely, nfc, split_named
-from trickbag.data.scan import FORMAT_NAMES, Folder
-from trickbag.data.table import TABLE_EXTENSIONS, NoHeader, read_table
-from trickbag.errors import InputError, some_of
+from ..console import note
+from ..errors import InputError, some_of
+from .index import Sample, Split, loosely, nfc, split_named
+from .scan import FORMAT_NAMES, Folder
+from .table import TABLE_EXTENSIONS, NoHeader, read_table
 
 METADATA = "metadata.csv"
 
@@ -35,6 +35,10 @@ def read_folder(folder: Folder) -> list[Sample]:
 
 def _metadata_in(folder: Folder) -> Path | None:
     return next((file for file in folder.other_files if file.name.lower() == METADATA), None)
+
+
+def _tables_in(folder: Folder) -> list[Path]:
+    return [file for file in folder.other_files if file.suffix.lower() in TABLE_EXTENSIONS]
 
 
 def _has_labels(folder: Folder) -> bool:
@@ -83,10 +87,10 @@ def _split_folders(folder: Folder) -> dict[Split, Folder]:
 
 
 def _looks_like_class(folder: Folder) -> bool:
-    """A split keeps its images in two or more sub-folders, with at most a stray one beside them."""
+    """A split keeps most of its images in sub-folders."""
     if _metadata_in(folder):
         return False
-    return len(folder.image_folders()) < 2 or 2 * len(folder.images) >= len(folder.all_images())
+    return 2 * len(folder.images) >= len(folder.all_images())
 
 
 def _without_doubling(folder: Folder) -> Folder:
@@ -127,6 +131,8 @@ def _read_classes(folder: Folder, split: Split | None) -> list[Sample]:
                     "Multi-label data is not supported: remove one link."
                 )
     _report_leftovers(folder, len(by_target))
+    if tables := [*_tables_in(folder), *filter(None, map(_metadata_in, classes))]:
+        note(f"Taking the labels from the names of the folders, not from {some_of(tables, 3)}.")
     return list(by_target.values())
 
 
@@ -183,7 +189,7 @@ def _no_labels(folder: Folder, tables_in: Folder) -> InputError:
 
 
 def _offer_table(folder: Folder, otherwise: str) -> str:
-    tables = [file for file in folder.other_files if file.suffix.lower() in TABLE_EXTENSIONS]
+    tables = _tables_in(folder)
     if not tables:
         return otherwise
     return f"{otherwise} If the labels are in {some_of(tables, 3)}, give that file as the data."

@@ -1,17 +1,18 @@
 """From the path that a user gives to an index of labelled images."""
 
 import os
+import re
 import stat
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from trickbag.console import note
-from trickbag.data.folders import METADATA, read_folder
-from trickbag.data.index import Index, Sample, Split, loosely, split_named
-from trickbag.data.scan import FORMAT_NAMES, scan
-from trickbag.data.table import TABLE_EXTENSIONS, read_table
-from trickbag.errors import InputError, did_you_mean, some_of
+from ..console import note
+from ..errors import InputError, did_you_mean, some_of
+from .folders import METADATA, read_folder
+from .index import Index, Sample, Split, loosely, split_named
+from .scan import FORMAT_NAMES, scan
+from .table import TABLE_EXTENSIONS, read_table
 
 DEMO = "demo"
 
@@ -21,7 +22,7 @@ _NAMES_THAT_SAY_NOTHING = ("labels", "annotations", "data", "index")
 def read_index(data: str | os.PathLike) -> Index:
     """Describe class folders, `metadata.csv` folders, a CSV or the demo; refuse what is ambiguous."""
     if data == DEMO:
-        from trickbag.data.demo import demo_folder  # imports NumPy and Pillow
+        from .demo import demo_folder  # imports NumPy and Pillow
 
         if Path(DEMO).exists():
             note(f"Using trickbag's own demo data. For the folder here, write ./{DEMO}.")
@@ -109,7 +110,8 @@ def _check_spellings(source: Path, samples: list[Sample]) -> None:
     """`Cat` in train and `cat` in val is a slip; `A` beside `a` in one split may be meant."""
     spellings: dict[str, dict[Split | None, set[str]]] = defaultdict(lambda: defaultdict(set))
     for label, split in {(sample.label, sample.split) for sample in samples}:
-        spellings[loosely(label)][split].add(label)
+        number = re.fullmatch(r"0*(\d+)(\.0+)?", label)  # spreadsheets write 7 as 7.0, and 007 as 7
+        spellings[number[1] if number else loosely(label)][split].add(label)
     alike = []
     for _, by_split in sorted(spellings.items()):
         names = set().union(*by_split.values())
@@ -122,13 +124,11 @@ def _check_spellings(source: Path, samples: list[Sample]) -> None:
             )
         alike.append(listed)
     if alike:
-        note(f"These differ only in case or spaces, and are read as separate classes: {some_of(alike)}.")
+        note(f"These names look alike, but are read as separate classes: {some_of(alike)}.")
 
 
 def _report_straddling_groups(samples: list[Sample]) -> None:
     trained = {sample.group for sample in samples if sample.split == "train"}
     scored = {sample.group for sample in samples if sample.split != "train"}
     if shared := sorted(group for group in trained & scored if group):
-        note(
-            f"The given splits train and score on the same groups, which flatters the score: {some_of(shared)}."
-        )
+        note(f"Some groups are both trained and scored on, which flatters the score: {some_of(shared)}.")

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from trickbag.errors import InputError
+from ..errors import InputError
 
 _DELIMITERS = ",;\t"
 _MOST_ROWS_ABOVE_HEADER = 50
@@ -81,7 +81,7 @@ def _parse(path: Path, text: str, delimiter: str, strict: bool) -> Iterator[Row]
 
 
 def _is_comment(row: Row) -> bool:
-    return len(row.cells) == 1 and row.cells[0].startswith("# ")
+    return len(row.cells) == 1 and row.cells[0].startswith(("# ", "```"))
 
 
 def _fitted(path: Path, row: Row, width: int) -> Row:

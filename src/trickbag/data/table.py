@@ -5,11 +5,11 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from trickbag.console import note
-from trickbag.data.index import Sample, Split, loosely, nfc, split_named
-from trickbag.data.scan import IMAGE_EXTENSIONS
-from trickbag.data.sheet import Sheet, read_sheet
-from trickbag.errors import InputError, some_of
+from ..console import note
+from ..errors import InputError, some_of
+from .index import Sample, Split, loosely, nfc, split_named
+from .scan import IMAGE_EXTENSIONS
+from .sheet import Sheet, read_sheet
 
 TABLE_EXTENSIONS = (".csv", ".tsv")
 
@@ -39,9 +39,10 @@ def read_table(path: Path, folder_split: Split | None = None) -> list[Sample]:
             f"{path} has no header that names a path column and a label column. Start it with the line "
             '"path,label" (split and group are optional), using commas, semicolons or tabs.'
         )
-    path_at, label_at = _columns(sheet.header.cells, _PATH_NAMES)[0], _label_column(sheet)
+    path_at, label_at = _only_column(sheet, _PATH_NAMES), _label_column(sheet)
+    assert path_at is not None  # or this would not be the header
     split_at = _split_column(sheet)
-    group_at = next(iter(_columns(sheet.header.cells, _GROUP_NAMES)), None)
+    group_at = _only_column(sheet, _GROUP_NAMES)
     _report_unused(sheet, {path_at, label_at, split_at, group_at})
     _refuse_label_lists(sheet, label_at)
 
@@ -87,6 +88,15 @@ def _columns(header: list[str], names: tuple[str, ...]) -> list[int]:
     ]
 
 
+def _only_column(sheet: Sheet, names: tuple[str, ...]) -> int | None:
+    """The column with the best of `names`, if any."""
+    line, header = sheet.header
+    best = next(iter(_columns(header, names)), None)
+    if best is not None and header.count(header[best]) > 1:
+        raise sheet.error(line, f"the column {header[best]!r} occurs twice. Remove or rename one.")
+    return best
+
+
 def _label_columns(header: list[str]) -> list[int]:
     return _columns(header, _LABEL_NAMES) or _columns(header, _FALLBACK_LABEL_NAMES)[:1]
 
@@ -127,9 +137,9 @@ def _several_label_columns(sheet: Sheet, line: int, first: int, second: int) -> 
 
 
 def _split_column(sheet: Sheet) -> int | None:
-    for at in _columns(sheet.header.cells, _SPLIT_NAMES):
-        if any(row.cells[at] for row in sheet.rows):
-            return at
+    at = _only_column(sheet, _SPLIT_NAMES)
+    if at is not None and any(row.cells[at] for row in sheet.rows):
+        return at
     for at in _columns(sheet.header.cells, _FALLBACK_SPLIT_NAMES):
         if any(split_named(row.cells[at]) for row in sheet.rows):
             return at
@@ -201,7 +211,7 @@ class _FileFinder:
         return str(found) if found and found.is_file() else None
 
     def _match(self, path: Path) -> Path | None:
-        """The one existing path that differs from `path` only in case, Unicode form or a left-out extension."""
+        """The one existing path that differs only in case, Unicode form or a left-out extension."""
         if os.path.exists(path):  # noqa: PTH110
             return path
         parent = self._match(path.parent) if path.name else None

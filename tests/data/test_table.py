@@ -1,0 +1,132 @@
+import csv
+from pathlib import Path
+
+import pytest
+
+from trickbag.data.layouts import read_index
+from trickbag.errors import InputError
+
+FILES = ["img/007.jpg", "img/a, b.jpg", "img/c.png", "img/e\u0301.jpg"]
+
+
+@pytest.fixture
+def table(tmp_path):
+    (tmp_path / "img").mkdir()
+    for name in FILES:
+        (tmp_path / name).touch()
+
+    def write(text, encoding="utf-8"):
+        path = tmp_path / "pets.csv"
+        path.write_bytes(text.encode(encoding))
+        return path
+
+    return write
+
+
+def rows(path):
+    return [(Path(s.path).name, s.label, s.split, s.group) for s in read_index(path).samples]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'path,label\nimg/007.jpg,007\n"img/a, b.jpg",NA\n',
+        "\ufeffPath;LABEL\r\nimg/007.jpg;007\r\nimg/a, b.jpg;NA\r\n",
+        "Class\tFile Name\r007\timg/007.jpg\rNA\timg/a, b.jpg",
+        'sep=,\nMy "best" pets; 2024\n,,\nimage,category,\n\nimg/007.jpg,007,\n,,\n"img/a, b.jpg",NA,\n\n',
+        ' file , label \n img/007.jpg , "007" \n "img/a, b.jpg" ,\u00a0NA\n',
+        ',filename,labels\n0,img\\007.jpg,007\n1,".\\IMG\\a, b.JPG",NA\n',
+        'id,path,class_id,class\n1,img/007.jpg,0,007\n2,"img/a, b.jpg",1,NA\n',
+        'path,label,label_name\nimg/007.jpg,0,007\n"img/a, b.jpg",1,NA\n',
+        'id,label\nimg/007,007\n"img/a, b",NA\n',
+        'path,label\n"img/a, b.jpg",NA\n# more\npath,label\nimg/007.jpg,007\n./img/007.jpg,007\n',
+        'path,label,split,notes\nimg/007.jpg,007,,"two\nlines"\n"img/a, b.jpg",NA\n',
+    ],
+)
+def test_the_ways_a_table_is_saved(table, text):
+    assert rows(table(text)) == [("007.jpg", "007", None, None), ("a, b.jpg", "NA", None, None)]
+
+
+def test_splits_groups_and_root(table, tmp_path):
+    path = table("path,label,Split,group\nimg/007.jpg,a,Train,01\nimg/c.png,b,validation,\n")
+    assert rows(path) == [("007.jpg", "a", "train", "01"), ("c.png", "b", "val", None)]
+    index = read_index(path)
+    assert (index.root, index.name, index.classes) == (tmp_path / "img", "pets", ["a", "b"])
+
+
+def test_absolute_paths_and_unicode_forms(table, tmp_path):
+    index = read_index(table(f"path,label\n{tmp_path}/img/\u00e9.jpg,cafe\u0301\nimg/c.png,caf\u00e9\n"))
+    assert all(Path(sample.path).exists() for sample in index.samples)
+    assert (len(index.samples), index.classes) == (2, ["caf\u00e9"])
+
+
+@pytest.mark.parametrize("label", ["tench, Tinca tinca", "hot dog", "T-shirt/top", "dog (toy)", '12" ruler'])
+def test_ordinary_names_are_not_lists(table, label):
+    path = table("")
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([("path", "label"), ("img/007.jpg", label), ("img/c.png", "dog")])
+    assert set(read_index(path).classes) == {label, "dog"}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "img/007.jpg,dog",
+        'img/c.png,"cat, dog"',
+        "img/c.png,cat|dog",
+        "img/c.png,cat;dog",
+        "img/c.png,cat dog\nimg/\u00e9.jpg,dog",
+        "img/c.png,\"['a', 'b']\"",
+        "img/c.png,[0 1]",
+        "img/c.png,cat,dog",
+    ],
+)
+def test_multi_label_is_refused_with_its_line(table, row):
+    with pytest.raises(InputError, match=r"line 4: .*[Mm]ulti-label"):
+        read_index(table(f"path,label\nimg/007.jpg,cat\n\n{row}\n"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("path,label1,label2\nimg/007.jpg,a,\nimg/c.png,b,c\n", "line 3: .*Multi-label"),
+        ("path,label,category\nimg/007.jpg,a,x\nimg/c.png,b,x\n", "line 3: .*Multi-label"),
+        ('path,label,notes\nimg/c.png,a,"x\ny"\nimg/gone.jpg,b\n', "line 4: there is no file 'img/gone.jpg'"),
+        ("path,label\nimg,a\n", "line 2: there is no file"),
+        ("path,label\nimg/c.png,\n", "line 2: the label is empty"),
+        ("path,label\n,a\n", "line 2: the path is empty"),
+        ("path,label,split\nimg/c.png,a,trian\n", "line 2: the split is 'trian'"),
+        ("path,label,split\nimg/c.png,a,val\nimg/007.jpg,a,\n", "line 3: the split is empty"),
+        ("path,label,group\nimg/c.png,a,1\nimg/c.png,a,2\n", "line 3: .*another group on line 2"),
+        ('path,label,notes\nimg/c.png,a,"open\nimg/007.jpg,b,\n', "line 2: a quoted field"),
+        ("path,path,label\nimg/c.png,img/007.jpg,a\n", "line 1: .*twice"),
+        ("img/c.png,a\n", "no header"),
+        ("path,cat,dog\nimg/c.png,1,0\n", "no header"),
+        ("", "no header"),
+        ("path,label\n", "lists no images"),
+    ],
+)
+def test_faults_are_named(table, text, message):
+    with pytest.raises(InputError, match=message):
+        read_index(table(text))
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16", 1)])
+def test_other_encodings_are_refused(table, encoding, line):
+    with pytest.raises(InputError, match=f"line {line}: the text is not UTF-8"):
+        read_index(table("path,label\nimg/c.png,caf\u00e9\n", encoding))
+
+
+@pytest.mark.parametrize(
+    ("text", "noted"),
+    [
+        ("path,label,patient\nimg/c.png,a,1\n", "not using patient"),
+        ("path,label\nimg/c.png,Cat\nimg/007.jpg,cat\n", "'Cat' and 'cat'"),
+        ("path,label\nimg/c.png,1\nimg/007.jpg,1.0\n", "'1' and '1.0'"),
+        ("path,label,split\nimg/c.png,a,train\nimg/007.jpg,,test\n", "no label: 1"),
+        ("path,label,split,group\nimg/c.png,a,train,ann\nimg/007.jpg,a,val,ann\n", "score: ann"),
+    ],
+)
+def test_likely_slips_are_noted(table, capsys, text, noted):
+    read_index(table(text))
+    assert noted in capsys.readouterr().err

@@ -1,0 +1,17 @@
+"""Weight decay on kernels alone."""
+
+from typing import Any
+
+from torch import nn
+
+
+def no_bias_decay(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
+    """Optimiser groups that decay conv and linear weights, and no bias, scale or shift.
+
+    Rank decides, not name, so that any norm layer is handled.
+    """
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return [
+        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": weight_decay},
+        {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+    ]

@@ -1,1 +1,50 @@
-"""Train an accurate CNN from a folder of images."""
+"""Train an accurate CNN from a folder of images, quickly, and ship a small fused model."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import InputError, TrainingDiverged
+
+if TYPE_CHECKING:
+    from . import tricks
+    from .api import evaluate, load, train
+    from .models import create_model
+    from .recipe import Recipe
+    from .reparam import expand, fuse
+    from .runs.run import Run
+
+__version__ = "0.1.0"
+__all__ = [
+    "InputError",
+    "Recipe",
+    "Run",
+    "TrainingDiverged",
+    "create_model",
+    "evaluate",
+    "expand",
+    "fuse",
+    "load",
+    "train",
+    "tricks",
+]
+
+# Imported on first use, so that --help and prediction from an ONNX file never wait for PyTorch.
+_HOMES = {
+    "Recipe": "recipe",
+    "Run": "runs.run",
+    "create_model": "models",
+    "expand": "reparam",
+    "fuse": "reparam",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'trickbag' has no attribute {name!r}")
+    if name == "tricks":
+        return import_module(".tricks", __name__)
+    return getattr(import_module(f".{_HOMES.get(name, 'api')}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

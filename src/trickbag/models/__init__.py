@@ -1,1 +1,5 @@
 """Networks by name."""
+
+from .factory import create_model, traits
+
+__all__ = ["create_model", "traits"]

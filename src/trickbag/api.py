@@ -1,0 +1,73 @@
+"""The commands, as Python functions. PyTorch is imported only once the input has passed its quick checks."""
+
+import os
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .console import note
+from .data.dataset import training_classes
+from .data.index import Index
+from .data.layouts import read_index
+from .errors import InputError
+from .recipe import Choices
+from .recipe.options import parse_option
+from .runs.classifier import Classifier
+from .runs.evaluation import score
+from .runs.folder import new_run_folder
+
+if TYPE_CHECKING:
+    from .runs.run import Run
+
+StrPath = str | os.PathLike[str]
+
+
+def train(
+    data: StrPath, *, out: StrPath | None = None, recipe: StrPath | None = None, **options: Any
+) -> "Run":
+    """Train a classifier on `data` and save it in `out`, by default a new folder under runs/.
+
+    `recipe` is a preset's name or a TOML file, and `options` are the fields of `trickbag.Recipe`.
+    """
+    started = time.monotonic()
+    choices = Choices(options, recipe)
+    if data == "demo" and not choices.given.keys() & {"model", "weights"}:
+        choices.suggest(pretrained=False)  # It must work offline.
+    index = _read(data)
+    training_classes(index)
+    with new_run_folder(out, index) as folder:
+        from .training.job import train_run
+
+        return train_run(choices, index, folder, started)
+
+
+def load(model: StrPath, *, device: str = "auto") -> Classifier:
+    """Open a run folder or an exported .onnx file."""
+    path, device = Path(model).expanduser(), parse_option("device", device)
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Give a run folder or an exported .onnx file.")
+    if not path.is_dir():
+        raise InputError(f"{path} is neither a run folder nor an .onnx file. Give the run's folder.")
+    from .runs.run import Run
+
+    return Run.open(path, device)
+
+
+def evaluate(
+    model: StrPath | Classifier, data: StrPath, *, split: str | None = None, device: str = "auto"
+) -> dict[str, Any]:
+    """Score a model: on the validation split if the data has one or is the run's own, else on every image."""
+    started = time.monotonic()
+    index = _read(data)
+    classifier = model if isinstance(model, Classifier) else load(model, device=device)
+    return score(classifier, index, split) | {"seconds": round(time.monotonic() - started, 2)}
+
+
+def _read(data: StrPath) -> Index:
+    index = read_index(data)
+    if index.ignored:
+        counts = ", ".join(
+            f"{count:,} {kind or 'without an extension'}" for kind, count in index.ignored.items()
+        )
+        note(f"Ignored files: {counts}.")
+    return index

@@ -1,0 +1,113 @@
+"""The command line: parses, calls the Python API, prints."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from typing import Any, NoReturn
+
+import trickbag
+
+from .errors import InputError, TrainingDiverged, did_you_mean
+from .recipe import OPTIONS, PRESETS, flag
+from .recipe.kinds import SWITCH
+
+_DATA = "class folders, a CSV of paths and labels, a folder with metadata.csv, or demo"
+_MODEL = "a run folder or an .onnx file"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
+    top = _Parser(prog="trickbag", description=trickbag.__doc__, epilog="To begin: trickbag train demo")
+    top.add_argument("--version", action="version", version=f"trickbag {trickbag.__version__}")
+    commands = top.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, summary: str, usage: str) -> _Parser:
+        parser = commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            usage=f"trickbag {name} {usage} [options]",
+            allow_abbrev=False,
+        )
+        parser.add_argument("--json", action="store_true", help="Print one JSON document.")
+        return parser
+
+    train = command("train", "Train a classifier. What you leave unset is chosen, and printed.", "DATA")
+    train.add_argument("data", metavar="DATA", help=_DATA)
+    train.add_argument("--out", metavar="RUN", help="The run folder; by default a new one under runs/.")
+    train.add_argument(
+        "--recipe", metavar="NAME|FILE", help=f"{', '.join(PRESETS)}, or a TOML file of options."
+    )
+    groups = {
+        name: train.add_argument_group(name) for name in dict.fromkeys(o.group for o in OPTIONS.values())
+    }
+    for name, option in OPTIONS.items():
+        shape: dict[str, Any] = {"metavar": option.kind.placeholder}
+        shape = {"action": argparse.BooleanOptionalAction} if option.kind is SWITCH else shape
+        groups[option.group].add_argument(flag(name), help=option.help, **shape)
+
+    evaluate = command("eval", "Score a model on labelled images.", "MODEL DATA")
+    evaluate.add_argument("model", metavar="MODEL", help=_MODEL)
+    evaluate.add_argument("data", metavar="DATA", help=_DATA)
+    evaluate.add_argument("--split", metavar="NAME", help="train, val, test or all.")
+
+    predict = command("predict", "Label images.", "MODEL PATH...")
+    predict.add_argument("model", metavar="MODEL", help=_MODEL)
+    predict.add_argument("paths", metavar="PATH", nargs="+", help="files or folders")
+    for parser in (evaluate, predict):
+        parser.add_argument("--device", default="auto", help=OPTIONS["device"].help)
+    return top, commands.choices
+
+
+def _parse(arguments: Sequence[str]) -> dict[str, Any]:
+    top, commands = _parsers()
+    if arguments and not arguments[0].startswith("-") and arguments[0] not in commands:
+        hint = did_you_mean(arguments[0], commands) or f" The commands are {', '.join(commands)}."
+        raise InputError(f"There is no command named {arguments[0]!r}.{hint}")
+    parsed, unknown = top.parse_known_args(arguments or ["--help"])
+    parser = commands.get(parsed.command, top)
+    if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
+        known = [name.removeprefix("--") for name in parser._option_string_actions if name.startswith("--")]
+        hint = did_you_mean(flags[0].lstrip("-"), known, "--") or f" See `{parser.prog} --help`."
+        raise InputError(f"There is no option {flags[0]}.{hint}")
+    if unknown:
+        parser.error(f"one argument too many: {unknown[0]}")
+    return vars(parsed)
+
+
+def _execute(command: str, arguments: dict[str, Any]) -> Any:
+    if command == "train":
+        run = trickbag.train(**arguments)
+        return run.metrics | {"run": str(run.path)}
+    if command == "eval":
+        return trickbag.evaluate(**arguments)
+    return trickbag.load(arguments["model"], device=arguments["device"]).predict(arguments["paths"])
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        parsed = _parse(sys.argv[1:] if arguments is None else arguments)
+        command, as_json = parsed.pop("command"), parsed.pop("json")
+        with redirect_stdout(sys.stderr):  # Whatever a library prints must not land in the result.
+            result = _execute(command, parsed)
+        from .summaries import summarize
+
+        print(json.dumps(result) if as_json else summarize(command, result), flush=True)
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (InputError, OSError, TrainingDiverged) as error:
+        from .console import note
+
+        note(f"Error: {error}")
+        return 1 if isinstance(error, TrainingDiverged) else 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0

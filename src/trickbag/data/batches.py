@@ -1,0 +1,106 @@
+"""A step's augmented images and targets, made on the training device for the whole batch at once."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import tricks
+from ..randomness import stream
+from ..recipe import Recipe
+from .dataset import Split
+from .order import Order
+from .preprocess import LARGEST_ZOOM
+
+_SHARE_OF_GPU_MEMORY = 0.25
+
+
+def zoom_for(recipe: Recipe) -> float:
+    """How much larger than the input the cache keeps an image, so that small crops stay sharp."""
+    return min(LARGEST_ZOOM, 1 / math.sqrt(recipe.crop_area or 1))
+
+
+class Batches:
+    def __init__(self, split: Split, classes: list[str], recipe: Recipe, device: torch.device) -> None:
+        self.recipe, self.device, self.class_count = recipe, device, len(classes)
+        self.labels = split.labels(classes)
+        self.order = Order(self.labels, recipe.batch_size, recipe.seed, recipe.balance)
+        self.starts, self.shapes = split.store.starts[split.rows], split.store.shapes[split.rows]
+        self.pixels = torch.from_numpy(split.store.pixels)
+        self.first_flips = tricks.random_flips(len(split), rng=stream(recipe.seed, "first flips"))
+        if (
+            device.type == "cuda"
+            and self.pixels.nbytes < torch.cuda.mem_get_info(device)[0] * _SHARE_OF_GPU_MEMORY
+        ):
+            self.pixels = self.pixels.to(device)
+
+    def draw(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """The step's images, and which of them are mirrored."""
+        chosen, epochs = self.order.batch(step)
+        if self.recipe.alternate_flips:
+            return chosen, tricks.alternating_flips(self.first_flips[chosen], epochs)
+        flips = tricks.random_flips(len(chosen), rng=stream(self.recipe.seed, "flip", step))
+        return chosen, flips & self.recipe.flip
+
+    def targets(self, chosen: np.ndarray) -> Tensor:
+        labels = self.upload(torch.from_numpy(self.labels[chosen]))
+        return tricks.smooth_labels(labels, self.class_count, self.recipe.label_smoothing)
+
+    def plain(self, chosen: np.ndarray, flips: np.ndarray) -> Tensor:
+        """Images without augmentation, from 0 to 1."""
+        shapes = self.shapes[chosen]
+        boxes = _whole(shapes)
+        if zoom_for(self.recipe) > 1:  # The cache holds more than the frame.
+            sides = (shapes / self.recipe.size).min(1, keepdims=True) * self.recipe.size
+            boxes = np.hstack([(shapes - sides) / 2, sides])
+        return self._cut(chosen, boxes, flips, self.recipe.size)
+
+    def augmented(self, step: int, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
+        """The step's images, from 0 to 1, and their (N, K) targets."""
+        recipe = self.recipe
+
+        def rng(purpose: str) -> np.random.Generator:
+            return stream(recipe.seed, purpose, step)
+
+        chosen, flips = self.draw(step)
+        boxes = _whole(self.shapes[chosen])
+        if recipe.crop_area and recipe.crop_area < 1:
+            aspect = recipe.size[1] / recipe.size[0]
+            boxes = tricks.crop_boxes(self.shapes[chosen], recipe.crop_area, aspect=aspect, rng=rng("crop"))
+        if recipe.shift:
+            boxes = tricks.shift_boxes(boxes, recipe.shift, rng=rng("shift"))
+        images, targets = self._cut(chosen, boxes, flips, size), self.targets(chosen)
+
+        if recipe.trivial_augment:
+            images = tricks.trivial_augment(images, rng=rng("trivial augment"))
+        if recipe.color_jitter:
+            images = tricks.color_jitter(images, recipe.color_jitter, rng=rng("color jitter"))
+        if recipe.pca_noise:
+            images = tricks.pca_noise(images, recipe.pca_noise, rng=rng("pca noise"))
+        if recipe.random_erasing:
+            images = tricks.random_erasing(images, recipe.random_erasing, rng=rng("erasing"))
+        if recipe.cutmix and (not recipe.mixup or rng("which mix").random() < 0.5):
+            return tricks.cutmix(images, targets, recipe.cutmix, rng=rng("cutmix"))
+        if recipe.mixup:
+            return tricks.mixup(images, targets, recipe.mixup, rng=rng("mixup"))
+        return images, targets
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        if self.device.type == "cuda":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
+
+    def _cut(self, chosen: np.ndarray, boxes: np.ndarray, flips: np.ndarray, size: tuple[int, int]) -> Tensor:
+        boxes[flips, 1] += boxes[flips, 3]
+        boxes[flips, 3] *= -1
+        pixels, starts, shapes = self.pixels, self.starts[chosen], self.shapes[chosen]
+        if pixels.device.type != self.device.type:
+            lengths = shapes.prod(1)
+            pieces = [pixels[start : start + length] for start, length in zip(starts, lengths, strict=True)]
+            pixels, starts = self.upload(torch.cat(pieces)), np.cumsum(lengths) - lengths
+        return tricks.resample(pixels, starts, shapes, boxes, size).div_(255)
+
+
+def _whole(shapes: np.ndarray) -> np.ndarray:
+    return np.hstack([np.zeros(shapes.shape), shapes])

@@ -1,0 +1,145 @@
+"""From an index to cached training, validation and test images that share no picture."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..console import note
+from ..errors import InputError, some_of
+from .cache import Store, cached
+from .index import Index, Sample
+from .preprocess import Preprocess
+from .split import hold_out
+
+_NAMED_AT_MOST = 20
+
+
+@dataclass(frozen=True)
+class Split:
+    samples: list[Sample]
+    store: Store
+    rows: np.ndarray  # Each sample's image in the store.
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    @property
+    def digests(self) -> list[bytes]:
+        return [self.store.digests[row] for row in self.rows]
+
+    def labels(self, classes: Sequence[str]) -> np.ndarray:
+        numbers = {name: number for number, name in enumerate(classes)}
+        return np.array([numbers[sample.label] for sample in self.samples], dtype=np.int64)
+
+    def where(self, keep: Sequence[bool] | np.ndarray) -> "Split":
+        kept = np.flatnonzero(keep)
+        return Split([self.samples[place] for place in kept], self.store, self.rows[kept])
+
+    def views(self) -> Iterator[np.ndarray]:
+        return map(self.store.image, self.rows)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    classes: list[str]
+    preprocess: Preprocess
+    train: Split
+    val: Split
+    test: Split
+    unreadable: list[str]  # One message a file.
+    leaked: list[str]  # Training files left out because validation or test has the same picture.
+
+
+def training_pool(index: Index) -> list[Sample]:
+    return [sample for sample in index.samples if sample.split in (None, "train")]
+
+
+def has_validation(index: Index) -> bool:
+    return any(sample.split == "val" for sample in index.samples)
+
+
+def training_classes(index: Index) -> list[str]:
+    """The one class list. Every split is mapped to it by name."""
+    classes = {sample.label for sample in training_pool(index)}
+    if not classes:
+        raise InputError(
+            f"{index.root} has no training images, only validation or test images. Add a train split."
+        )
+    if strangers := [name for name in index.classes if name not in classes]:
+        splits = sorted({str(sample.split) for sample in index.samples if sample.label not in classes})
+        raise InputError(
+            f"Found in {' and '.join(splits)} but not in train: the class {some_of(strangers)}. "
+            "Add training images for it, correct its name or remove it."
+        )
+    if len(classes) == 1:
+        raise InputError(
+            f"{index.root} has only one class, {index.classes[0]}. A classifier needs at least two."
+        )
+    return index.classes
+
+
+def prepare(index: Index, preprocess: Preprocess, zoom: float, val_fraction: float | None) -> Dataset:
+    """Decode everything. With `val_fraction`, validation images are held out of the training images."""
+    classes = training_classes(index)
+    pool = _read(training_pool(index), preprocess, zoom, "Caching training images")
+    if levels := pool.store.levels:
+        # One scale for all deep images, so that a dark one stays darker than a bright one.
+        levels = [*levels, preprocess.levels] if preprocess.levels else levels
+        shared = min(low for low, _ in levels), max(high for _, high in levels)
+        rescaled = any(used != shared for used in ([preprocess.levels] if preprocess.levels else levels))
+        preprocess = replace(preprocess, levels=shared)
+        if rescaled:
+            pool = _read(training_pool(index), preprocess, zoom, "Caching them again on one brightness scale")
+    val, test = (
+        _read(
+            [sample for sample in index.samples if sample.split == name],
+            preprocess,
+            None,
+            f"Caching {name} images",
+        )
+        for name in ("val", "test")
+    )
+    unreadable = [message for split in (pool, val, test) for message in split.store.unreadable.values()]
+    report_unreadable(unreadable)
+
+    scored = {*val.digests, *test.digests}
+    is_leak = np.array([digest in scored for digest in pool.digests], dtype=bool)
+    leaked = [sample.path for sample in pool.where(is_leak).samples]
+    if leaked:
+        note(f"Left out {len(leaked):,} of the training images, as also in val or test: {some_of(leaked, 3)}")
+    train = pool.where(~is_leak)
+    if lost := sorted({*classes} - {sample.label for sample in train.samples}):
+        raise InputError(
+            f"No training image is left for the class {some_of(lost)}: "
+            "each is unreadable or also in val or test. Add images of its own."
+        )
+
+    if val_fraction:
+        labels, groups = (
+            [sample.label for sample in train.samples],
+            [sample.group for sample in train.samples],
+        )
+        held = np.array(hold_out(labels, train.digests, groups, val_fraction))
+        val = _read(train.where(held).samples, preprocess, None, "Caching val images")
+        train = train.where(~held)
+    if not len(val):
+        raise InputError(
+            "No image is left to validate on. Give a class at least two different images, "
+            "from two groups if there are groups, or a val split with readable images."
+        )
+    return Dataset(classes, preprocess, train, val, test, unreadable, leaked)
+
+
+def report_unreadable(messages: Sequence[str]) -> None:
+    if messages:
+        note(f"Left out {len(messages):,} unreadable file{'s' * (len(messages) > 1)}:")
+        for message in messages[:_NAMED_AT_MOST]:
+            note(f"  {message}")
+        if len(messages) > _NAMED_AT_MOST:
+            note(f"  and {len(messages) - _NAMED_AT_MOST:,} more")
+
+
+def _read(samples: list[Sample], preprocess: Preprocess, zoom: float | None, title: str) -> Split:
+    store = cached([sample.path for sample in samples], preprocess, zoom, title)
+    return Split(samples, store, np.arange(len(samples))).where(store.shapes[:, 0] > 0)

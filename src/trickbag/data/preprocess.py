@@ -1,0 +1,110 @@
+"""From a decoded image to the pixels that a network sees. Stored with the model."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from os import PathLike, cpu_count
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from .decode import Levels, Unreadable, decode
+
+Source = str | PathLike[str] | Image.Image | np.ndarray
+
+PAD_COLOR = (124, 116, 104)
+LARGEST_ZOOM = 1.5
+_LONGEST_OVERHANG = 4  # Of a panorama, random crops see the middle four frames.
+_THREADS = min(16, cpu_count() or 1)
+
+
+class Picture(NamedTuple):
+    pixels: np.ndarray
+    digest: bytes
+    levels: Levels | None
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    size: tuple[int, int]
+    resize: str = "crop"
+    crop_fraction: float = 1.0
+    levels: Levels | None = None
+
+    def view(self, image: Image.Image) -> np.ndarray:
+        """What validation, prediction and calibration see: (height, width, 3) bytes."""
+        return self._fit(image, self.size)
+
+    def training_source(self, image: Image.Image, zoom: float) -> np.ndarray:
+        """What training crops from: at most `zoom` times the size, and never enlarged.
+
+        A zoom of 1 means that there are no crops to choose, so the frame is that of `view`.
+        """
+        ratios = image.height / self.size[0], image.width / self.size[1]
+        if self.resize == "crop" and zoom > 1:
+            height, width = (
+                side * min(ratio, _LONGEST_OVERHANG * min(ratios))
+                for side, ratio in zip(self.size, ratios, strict=True)
+            )
+            return _cut_centre(image, (height, width), _scaled((height, width), min(1, zoom / min(ratios))))
+        native = min(ratios) * self.crop_fraction if self.resize == "crop" else max(ratios)
+        return self._fit(image, _scaled(self.size, min(zoom, native)))
+
+    def _fit(self, image: Image.Image, size: tuple[int, int]) -> np.ndarray:
+        whole = image.height, image.width
+        ratios = image.height / size[0], image.width / size[1]
+        if self.resize == "squash":
+            return _cut_centre(image, whole, size)
+        if self.resize == "crop":
+            scale = min(ratios) * self.crop_fraction
+            return _cut_centre(image, (size[0] * scale, size[1] * scale), size)
+        height, width = _scaled(whole, 1 / max(ratios))
+        top, left = (size[0] - height) // 2, (size[1] - width) // 2
+        padded = np.full((*size, 3), PAD_COLOR, dtype=np.uint8)
+        padded[top : top + height, left : left + width] = _cut_centre(image, whole, (height, width))
+        return padded
+
+    def read(self, sources: Sequence[Source], zoom: float | None = None) -> Iterator[Picture | Unreadable]:
+        """Decode on all cores, in order: views, or with `zoom` training sources."""
+        at_least = round(max(self.size) * LARGEST_ZOOM)
+
+        def read_one(source: Source) -> Picture | Unreadable:
+            try:
+                decoded = decode(source, at_least=at_least, levels=self.levels)
+            except Unreadable as error:
+                return error.with_traceback(None)
+            pixels = self.view(decoded.image) if zoom is None else self.training_source(decoded.image, zoom)
+            return Picture(pixels, decoded.digest, decoded.levels)
+
+        return _map_in_threads(read_one, sources)
+
+
+def _scaled(size: tuple[float, float], scale: float) -> tuple[int, int]:
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+
+
+def _cut_centre(image: Image.Image, cut: tuple[float, float], size: tuple[int, int]) -> np.ndarray:
+    top, left = max(0, (image.height - cut[0]) / 2), max(0, (image.width - cut[1]) / 2)
+    box = left, top, image.width - left, image.height - top
+    return np.asarray(image.resize((size[1], size[0]), Image.Resampling.BILINEAR, box))
+
+
+def _map_in_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
+    """Pillow releases the interpreter lock, and threads need no shared memory or start method.
+
+    Only a few chunks run ahead of the reader, so memory does not grow with the number of images.
+    """
+    chunk = max(1, min(32, len(items) // (4 * _THREADS)))
+    pending: deque[Future[list[Any]]] = deque()
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        for start in range(0, len(items), chunk):
+            pending.append(pool.submit(list, map(function, items[start : start + chunk])))
+            if len(pending) > 2 * _THREADS:
+                yield from pending.popleft().result()
+        while pending:
+            yield from pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,98 @@
+"""Find the parts of any network: its head, its stages, its stem, and what each costs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+
+@dataclass(frozen=True)
+class Cost:
+    """For one image. Stages are listed in order; what follows the last one is the head."""
+
+    multiply_adds: int
+    activations: int  # Values that conv and linear layers put out.
+    before_stage: list[int]  # Multiply-adds in the first 0, 1, 2, ... stages.
+    stage_outputs: list[int]
+
+    def trained_share(self, frozen_stages: int) -> float:
+        return 1 - self.before_stage[frozen_stages] / self.multiply_adds
+
+
+def heads(model: Any) -> list[nn.Module]:
+    """The layers that give the logits: one, or two in networks with a distillation token."""
+    found = model.get_classifier()
+    outer = found if isinstance(found, tuple | list) else [found]
+    layers = [
+        [layer for layer in part.modules() if isinstance(layer, nn.Linear | nn.Conv2d)] for part in outer
+    ]
+    return [candidates[-1] for candidates in layers if candidates]
+
+
+def head_keys(model: nn.Module) -> list[str]:
+    """The state-dict entries that have one row for each class."""
+    layers = heads(model)
+    return [
+        f"{name}.{key}"
+        for name, layer in model.named_modules()
+        if layer in layers
+        for key in layer.state_dict()
+    ]
+
+
+def stages(model: nn.Module) -> list[str]:
+    """The name of the module that ends each stage, as timm lists them for feature extraction."""
+    info = getattr(model, "feature_info", [])
+    modules = dict(model.named_modules())
+    return [
+        entry["module"]
+        for entry in getattr(info, "info", info)
+        if entry["module"] and entry["module"] in modules
+    ]
+
+
+def batch_norms(model: nn.Module) -> list[_BatchNorm]:
+    return [module for module in model.modules() if isinstance(module, _BatchNorm)]
+
+
+def shrink_stem(model: nn.Module) -> bool:
+    """Take one halving out of the stem: its max-pool, or else its first stride. False if it has neither."""
+    if isinstance(getattr(model, "maxpool", None), nn.MaxPool2d):
+        model.maxpool = nn.Identity()
+        return True
+    convs = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
+    # Parallel branches, as in RepVGG, each read the image.
+    readers = [conv for conv in convs if conv.in_channels == 3]
+    if not readers or any(conv.stride != (2, 2) for conv in readers):
+        return False
+    for conv in readers:
+        conv.stride = (1, 1)
+    return True
+
+
+@torch.no_grad()
+def measure(model: nn.Module, size: tuple[int, int]) -> Cost:
+    """Count conv and linear multiply-adds by running one blank image through the network, in eval mode."""
+    multiply_adds = activations = 0
+    before_stage, stage_outputs = [0], [3 * size[0] * size[1]]
+
+    def count(layer: Any, _: Any, output: Tensor) -> None:
+        nonlocal multiply_adds, activations
+        multiply_adds += output.numel() * layer.weight[0].numel()
+        activations += output.numel()
+
+    def end_stage(_: nn.Module, __: Any, output: Any) -> None:
+        before_stage.append(multiply_adds)
+        stage_outputs.append(output.numel() if isinstance(output, Tensor) else 0)
+
+    layers = [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.Linear)]
+    hooks = [layer.register_forward_hook(count) for layer in layers]
+    hooks += [model.get_submodule(name).register_forward_hook(end_stage) for name in stages(model)]
+    try:
+        model.eval()(next(model.parameters()).new_zeros(1, 3, *size))
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return Cost(multiply_adds, activations, before_stage, stage_outputs)

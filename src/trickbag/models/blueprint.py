@@ -1,0 +1,54 @@
+"""All that it takes to build a saved network again."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..reparam import ReparamError, expand
+from .anatomy import shrink_stem
+from .factory import create_model, timm_name
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    name: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    small_stem: bool = False
+    reparam: str = "none"
+
+    @property
+    def architecture(self) -> str:
+        """timm's name for it; for a network that timm would build wrongly, a name that timm refuses."""
+        plain = timm_name(self.name) if not self.small_stem and self.reparam == "none" else None
+        return plain.partition(".")[0] if plain else f"trickbag_{self.name.partition('.')[0]}"
+
+    def build(self, num_classes: int, size: tuple[int, int], **arguments: Any) -> nn.Module:
+        model = create_model(self.name, num_classes, size=size, **arguments)
+        if self.small_stem:
+            shrink_stem(model)
+        return add_branches(model, self.reparam)
+
+
+def add_branches(model: nn.Module, style: str, *, fresh: bool = False) -> nn.Module:
+    try:
+        return model if style == "none" else expand(model, style, fresh=fresh)
+    except ReparamError as error:
+        raise InputError(f"--reparam {style} cannot apply: {error}") from None
+
+
+class Normalize(nn.Module):
+    """From pixels between 0 and 1 to what the network was trained on."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__()
+        self.register_buffer("mean", Tensor(blueprint.mean).view(1, 3, 1, 1))
+        self.register_buffer("std", Tensor(blueprint.std).view(1, 3, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.std

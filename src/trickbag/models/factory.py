@@ -1,0 +1,94 @@
+"""Every network by its name: timm's, and ours."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import timm
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torch import nn
+
+from ..errors import InputError, did_you_mean
+from . import repmlp, resnets, shake
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a name says about a network before it is built."""
+
+    size: tuple[int, int] = (224, 224)
+    sized: bool = False  # It is built for one input size.
+    pretrained: bool = False
+    mean: tuple[float, ...] = IMAGENET_DEFAULT_MEAN
+    std: tuple[float, ...] = IMAGENET_DEFAULT_STD
+
+
+_CIFAR = (32, 32)
+_ALIASES = {f"resnet{depth}b": f"resnet{depth}" for depth in resnets.DEPTHS}
+_OURS: dict[str, tuple[Callable[..., nn.Module], Traits]] = {
+    **{f"resnet{depth}a": (partial(resnets.resnet_a, depth), Traits()) for depth in resnets.DEPTHS},
+    **{
+        f"resnet{depth}c": (partial(resnets.resnet_c, depth), Traits())
+        for depth in resnets.DEPTHS
+        if not timm.is_model(f"resnet{depth}c")
+    },
+    **{f"slimres{width}": (partial(resnets.slim_resnet, width), Traits()) for width in resnets.SLIM_WIDTHS},
+    **{f"shake26_2x{width}d": (partial(shake.ShakeResNet, width), Traits(_CIFAR)) for width in shake.WIDTHS},
+    "repmlp_res50": (repmlp.repmlp_res50, Traits(sized=True)),
+    "repmlp_res50_light": (repmlp.repmlp_res50_light, Traits(sized=True)),
+    "repmlp_cifar": (repmlp.repmlp_cifar, Traits(_CIFAR, sized=True)),
+}
+
+
+def timm_name(name: str) -> str | None:
+    """The name under which timm builds this very network, if it does."""
+    architecture, dot, tag = name.partition(".")
+    return None if name in _OURS else _ALIASES.get(architecture, architecture) + dot + tag
+
+
+def traits(name: str) -> Traits:
+    known = timm_name(name)
+    if known is None:
+        return _OURS[name][1]
+    architecture = known.partition(".")[0]
+    if not timm.is_model(architecture):
+        hint = did_you_mean(name.partition(".")[0], [*timm.list_models(), *_OURS, *_ALIASES])
+        raise InputError(f"{name} is neither a network's name nor a run folder.{hint}")
+    try:
+        config = timm.get_pretrained_cfg(known)
+    except RuntimeError:
+        tagged = timm.list_models(f"{architecture}.*", include_tags=True)
+        raise InputError(f"{architecture} has no weights named {name}.{did_you_mean(name, tagged)}") from None
+    if config is None:
+        return Traits()
+    return Traits(
+        tuple(config.input_size[1:]), config.fixed_input_size, config.has_weights, config.mean, config.std
+    )
+
+
+def timm_arguments(name: str, size: tuple[int, int]) -> dict[str, Any]:
+    known = traits(name)
+    return {"img_size": tuple(size)} if known.sized and tuple(size) != known.size else {}
+
+
+def create_model(
+    name: str,
+    num_classes: int = 1000,
+    *,
+    pretrained: bool = False,
+    size: int | tuple[int, int] | None = None,
+    **arguments: Any,
+) -> nn.Module:
+    """An untrained network, unless `pretrained`. `size` matters to those that are built for one input size.
+
+    Further arguments go to the network's constructor.
+    """
+    known = traits(name)
+    size = (size, size) if isinstance(size, int) else size or known.size
+    if pretrained and not known.pretrained:
+        raise InputError(f"{name} has no pretrained weights. Train it from scratch with --no-pretrained.")
+    if name in _OURS:
+        return _OURS[name][0](num_classes=num_classes, **({"size": size} if known.sized else {}), **arguments)
+    arguments = timm_arguments(name, size) | arguments
+    return timm.create_model(timm_name(name), pretrained=pretrained, num_classes=num_classes, **arguments)

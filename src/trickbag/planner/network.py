@@ -1,0 +1,124 @@
+"""Build the network that a run starts with."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import tricks
+from ..errors import InputError
+from ..models import create_model, traits
+from ..models.anatomy import batch_norms, shrink_stem
+from ..models.blueprint import Blueprint, add_branches
+from ..randomness import torch_seed
+from ..recipe import Choices
+from ..recipe.options import spell
+from .start import Start
+
+_SMALL_STEM_BELOW = 64
+
+
+def build_network(
+    choices: Choices, name: str, start: Start | None, classes: list[str]
+) -> tuple[nn.Module, Blueprint, int]:
+    """The network, its blueprint, and how many classes have a trained row in its head."""
+    known = traits(name)
+    blueprint = start.blueprint if start and start.blueprint else Blueprint(name, known.mean, known.std)
+    torch.manual_seed(torch_seed(choices["seed"], "weights"))
+    model = _create(choices, name, len(classes), download=choices["pretrained"] and start is None)
+
+    if blueprint.small_stem:
+        choices.force("small_stem", True, "the weights were trained with it", overridden_by="model")
+    wants_small_stem = not choices["pretrained"] and min(choices["size"]) < _SMALL_STEM_BELOW
+    if choices.values.get("small_stem", wants_small_stem):
+        if not known.sized and shrink_stem(model):
+            choices.suggest(small_stem=True)
+        else:
+            choices.force(
+                "small_stem", False, f"the stem of {name} has no halving to spare", overridden_by="model"
+            )
+
+    kept_rows = 0
+    if start:
+        model = add_branches(model, blueprint.reparam)
+        kept_rows = start.load_into(model, name, classes)
+    if blueprint.reparam != "none":
+        choices.force(
+            "reparam", blueprint.reparam, "the weights have their own branches", overridden_by="model"
+        )
+    else:
+        _initialize(choices, name, model)
+        model = add_branches(model, choices["reparam"], fresh=not choices["pretrained"])
+    _set_shake(choices, name, model)
+    return model, replace(blueprint, small_stem=choices["small_stem"], reparam=choices["reparam"]), kept_rows
+
+
+def _create(choices: Choices, name: str, class_count: int, download: bool) -> nn.Module:
+    def create(**arguments: Any) -> nn.Module:
+        try:
+            return create_model(name, class_count, size=choices["size"], **arguments)
+        except (ValueError, AssertionError) as error:
+            raise InputError(f"{name} cannot be built at {spell('size', choices['size'])}: {error}") from None
+
+    arguments = {}
+    if rate := choices["stochastic_depth"]:
+        try:
+            dropped = [module for module in create(drop_path_rate=rate).modules() if _drops_paths(module)]
+        except TypeError:
+            dropped = []
+        if dropped:
+            arguments["drop_path_rate"] = rate
+        else:
+            choices.force(
+                "stochastic_depth", 0.0, f"{name} has no branches that can be dropped", overridden_by="model"
+            )
+        torch.manual_seed(torch_seed(choices["seed"], "weights"))
+    if not download:
+        return create(**arguments)
+    # The hub's client logs each retry and the missing token; our one message says what matters.
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        return create(pretrained=True, **arguments)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"Could not download the pretrained weights of {name} ({type(error).__name__}). Check the network "
+            "connection, give a local file with --weights, or train from scratch with --no-pretrained."
+        ) from error
+
+
+def _drops_paths(module: nn.Module) -> bool:
+    return type(module).__name__ == "DropPath" and getattr(module, "drop_prob", 0) > 0
+
+
+def _initialize(choices: Choices, name: str, model: nn.Module) -> None:
+    if choices["pretrained"]:
+        return
+    # timm builds many networks with their last gammas at zero already, which shows where they are.
+    if not choices.values.get("zero_gamma", True):
+        for norm in _zeroed_norms(model):
+            nn.init.ones_(norm.weight)
+    elif tricks.zero_gamma(model) or _zeroed_norms(model):
+        choices.suggest(zero_gamma=True)
+    else:
+        choices.force(
+            "zero_gamma", False, f"{name} has no residual block that ends in a norm", overridden_by="model"
+        )
+    if choices["init"] != "default":
+        {"xavier": tricks.xavier_init, "he": tricks.he_init}[choices["init"]](model)
+
+
+def _zeroed_norms(model: nn.Module) -> list[Any]:
+    return [norm for norm in batch_norms(model) if norm.affine and not norm.weight.any()]
+
+
+def _set_shake(choices: Choices, name: str, model: nn.Module) -> None:
+    blocks = [module for module in model.modules() if isinstance(module, tricks.ShakeShake)]
+    for option in () if blocks else ("shake_forward", "shake_backward", "shake_level"):
+        choices.force(option, None, f"{name} is not a Shake-Shake network", overridden_by="model")
+    for block in blocks:
+        block.forward_mode, block.backward_mode = choices["shake_forward"], choices["shake_backward"]
+        block.level = choices["shake_level"]

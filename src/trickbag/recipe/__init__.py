@@ -1,0 +1,8 @@
+"""The options of a run: their declaration, their files and presets, and the planner that fills them in."""
+
+from .choices import Choices
+from .files import read_recipe, write_recipe
+from .options import OPTIONS, Recipe, flag
+from .presets import PRESETS
+
+__all__ = ["OPTIONS", "PRESETS", "Choices", "Recipe", "flag", "read_recipe", "write_recipe"]

@@ -1,0 +1,74 @@
+"""A recipe in the making: who set each value decides what happens when it cannot apply."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError, did_you_mean
+from .files import read_recipe
+from .options import OPTIONS, Recipe, parse_option, spell
+from .presets import PRESETS
+
+_PLAIN = Recipe()
+
+
+class Choices:
+    """Values in order of rank: options, then a recipe file, then a preset, then the planner's suggestions."""
+
+    def __init__(self, options: Mapping[str, Any], recipe: str | os.PathLike[str] | None = None) -> None:
+        self.options = {
+            name: parse_option(name, value)
+            for name, value in options.items()
+            if value is not None or name not in OPTIONS
+        }
+        self.preset, from_file = _open(recipe)
+        self.given = from_file | self.options
+        self.values = self.preset | self.given
+        self.notes: list[str] = []
+
+    def __getitem__(self, name: str) -> Any:
+        return self.values.get(name, getattr(_PLAIN, name))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.values
+
+    def suggest(self, **values: Any) -> None:
+        """Set the options that are still open."""
+        self.values = values | self.values
+
+    def force(self, name: str, value: Any, because: str, *, overridden_by: str | None = None) -> None:
+        """Only `value` can apply. The user's other value is refused, and a preset's is dropped with a note.
+
+        A file's value also gives way where an option, `overridden_by`, is what keeps it from applying.
+        """
+        if name in self.values and self.values[name] != value:
+            wanted = spell(name, self.values[name])
+            if name in self.options or (name in self.given and overridden_by not in self.options):
+                raise InputError(f"{wanted} cannot apply: {because}.")
+            if name in self.preset or name in self.given:
+                self.notes.append(f"Left out the recipe's {wanted}: {because}.")
+        self.values[name] = value
+
+    def shrink(self, name: str, value: float, because: str) -> None:
+        if name in self.given or name in self.preset:
+            self.notes.append(f"Using {spell(name, value)} in place of {self.values[name]:g}: {because}.")
+        self.values[name] = value
+
+    def recipe(self) -> Recipe:
+        return Recipe(**self.values)
+
+
+def _open(recipe: str | os.PathLike[str] | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A preset's values and a file's; one of the two is empty."""
+    name = "auto" if recipe is None else os.fspath(recipe)
+    if name.lower() in PRESETS:
+        return PRESETS[name.lower()], {}
+    path = Path(name).expanduser()
+    path = path / "recipe.toml" if path.is_dir() else path
+    if not path.is_file():
+        raise InputError(
+            f"The recipe {name} is neither a TOML file nor one of {', '.join(PRESETS)}."
+            + did_you_mean(name, PRESETS)
+        )
+    return {}, read_recipe(path)

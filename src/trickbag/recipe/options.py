@@ -1,0 +1,154 @@
+"""The recipe: the only place where an option is declared."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from ..errors import InputError, did_you_mean
+from .kinds import DEVICE, SIZE, SWITCH, Kind, choice, number, text, whole
+
+NETWORK, INPUT, OPTIMISATION = "network", "input", "optimisation"
+REGULARISATION, AUGMENTATION, MACHINE = "regularisation", "augmentation", "machine"
+
+
+@dataclass(frozen=True)
+class Option:
+    group: str
+    kind: Kind
+    help: str
+
+
+def _option(plain: Any, group: str, kind: Kind, help: str) -> Any:
+    return field(default=plain, metadata={"option": Option(group, kind, help)})
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Every option of a run, resolved. None marks an option that has nothing to act on in this run.
+
+    The values written here are plain training with no trick. A run's defaults come from the planner.
+    """
+
+    model: str = _option("", NETWORK, text("NAME|RUN"), "A network's name, or a run folder to start from.")
+    weights: str | None = _option(None, NETWORK, text("FILE"), "A .safetensors file to start from.")
+    pretrained: bool = _option(True, NETWORK, SWITCH, "Start from trained weights.")
+    small_stem: bool = _option(False, NETWORK, SWITCH, "Downsample once less, for small images.")
+    reparam: str = _option(
+        "none", NETWORK, choice("none", "acnet", "repvgg", "qarepvgg"), "Branches that export merges away."
+    )
+    init: str = _option("default", NETWORK, choice("default", "xavier", "he"), "Initial weights.")
+    zero_gamma: bool = _option(False, NETWORK, SWITCH, "Start each residual block as the identity.")
+    freeze: int = _option(0, NETWORK, whole(0), "How many of the first stages keep their weights.")
+    fit_head: bool = _option(False, NETWORK, SWITCH, "Fit the head to the pretrained features first.")
+
+    size: tuple[int, int] = _option((224, 224), INPUT, SIZE, "The network's input size.")
+    resize: str = _option(
+        "crop", INPUT, choice("crop", "squash", "pad"), "How images of another shape are made to fit."
+    )
+    crop_fraction: float | None = _option(
+        1.0, INPUT, number("[0.1, 1]"), "The share of the short side that prediction's centre crop keeps."
+    )
+    start_size: float = _option(
+        1.0, INPUT, number("[0.1, 1]"), "The share of the size that training starts at."
+    )
+    val_fraction: float | None = _option(
+        0.2, INPUT, number("(0, 1)"), "The share held out when the data has no validation split."
+    )
+    balance: float = _option(0.0, INPUT, number("[0, 1]"), "Draw rare classes more often; 1 evens them out.")
+
+    epochs: float = _option(1.0, OPTIMISATION, number("(0, 1000000]"), "Passes over the training images.")
+    batch_size: int = _option(128, OPTIMISATION, whole(2), "Images in each update of the weights.")
+    accumulate: int = _option(1, OPTIMISATION, whole(1), "Run each batch in this many parts, to save memory.")
+    optimizer: str = _option(
+        "nesterov", OPTIMISATION, choice("sgd", "nesterov", "adamw", "muon", "lars"), "The update rule."
+    )
+    lr: float = _option(0.1, OPTIMISATION, number("(0, inf)"), "The peak learning rate; never rescaled.")
+    momentum: float = _option(0.9, OPTIMISATION, number("[0, 1)"), "Momentum, or AdamW's first beta.")
+    schedule: str = _option(
+        "cosine", OPTIMISATION, choice("cosine", "linear", "step", "constant"), "How the rate decays."
+    )
+    warmup_epochs: float = _option(0.0, OPTIMISATION, number("[0, inf)"), "Epochs of linearly rising rate.")
+    weight_decay: float = _option(0.0, OPTIMISATION, number("[0, inf)"), "Weight decay.")
+    bias_decay: bool = _option(False, OPTIMISATION, SWITCH, "Decay biases and norm parameters too.")
+    ema: bool = _option(False, OPTIMISATION, SWITCH, "Save a moving average of the weights.")
+    seed: int = _option(0, OPTIMISATION, whole(0), "Decides every random draw, but not the split.")
+
+    label_smoothing: float = _option(
+        0.0, REGULARISATION, number("[0, 1)"), "The share of each target given to the other classes."
+    )
+    mixup: float = _option(0.0, REGULARISATION, number("[0, inf)"), "Mixup's alpha; 0 is off.")
+    cutmix: float = _option(0.0, REGULARISATION, number("[0, inf)"), "CutMix's alpha; 0 is off.")
+    dropout: float = _option(0.0, REGULARISATION, number("[0, 1)"), "The drop probability before the head.")
+    stochastic_depth: float = _option(
+        0.0, REGULARISATION, number("[0, 1)"), "The drop probability of the last residual branch."
+    )
+    teacher: str | None = _option(None, REGULARISATION, text("RUN"), "A run folder to distil from.")
+    temperature: float | None = _option(
+        4.0, REGULARISATION, number("(0, inf)"), "Distillation's temperature."
+    )
+    shake_forward: str | None = _option(
+        "shake", REGULARISATION, choice("shake", "even"), "Shake-Shake's blend in the forward pass."
+    )
+    shake_backward: str | None = _option(
+        "shake", REGULARISATION, choice("shake", "even", "keep"), "Shake-Shake's blend in the backward pass."
+    )
+    shake_level: str | None = _option(
+        "image", REGULARISATION, choice("image", "batch"), "What shares one Shake-Shake draw."
+    )
+
+    flip: bool = _option(False, AUGMENTATION, SWITCH, "Mirror half of the images.")
+    alternate_flips: bool = _option(False, AUGMENTATION, SWITCH, "Mirror each image in every second epoch.")
+    crop: bool = _option(False, AUGMENTATION, SWITCH, "Random crops. With --no-crop no edge is ever cut off.")
+    crop_area: float | None = _option(
+        1.0, AUGMENTATION, number("(0, 1]"), "The least share of an image that a random crop keeps."
+    )
+    shift: float | None = _option(
+        0.0, AUGMENTATION, number("[0, 1)"), "Move crops by up to this share of a side."
+    )
+    color_jitter: float = _option(
+        0.0, AUGMENTATION, number("[0, 1]"), "Vary brightness, contrast and saturation by up to this share."
+    )
+    pca_noise: float = _option(0.0, AUGMENTATION, number("[0, inf)"), "The deviation of lighting noise.")
+    trivial_augment: bool = _option(False, AUGMENTATION, SWITCH, "One random operation on each image.")
+    random_erasing: float = _option(
+        0.0, AUGMENTATION, number("[0, 1]"), "The probability of painting out a box."
+    )
+
+    device: str = _option("cpu", MACHINE, DEVICE, "auto, cpu, mps, cuda or cuda:N.")
+    precision: str = _option(
+        "float32", MACHINE, choice("float32", "bfloat16", "float16"), "The type that training computes in."
+    )
+    cache_features: bool = _option(False, MACHINE, SWITCH, "Compute the frozen stages' output only once.")
+    validate_every: int = _option(
+        0, MACHINE, whole(0), "Epochs between scores in the history; 0 is at the end."
+    )
+
+    @property
+    def mixes(self) -> bool:
+        return self.mixup > 0 or self.cutmix > 0
+
+
+OPTIONS: dict[str, Option] = {entry.name: entry.metadata["option"] for entry in fields(Recipe)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def spell(name: str, value: Any) -> str:
+    """An option with its value, as typed in a shell."""
+    if isinstance(value, bool):
+        return flag(name if value else f"no_{name}")
+    if isinstance(value, tuple):
+        value = value[0] if value[0] == value[1] else f"{value[0]}x{value[1]}"
+    return f"{flag(name)} {value:g}" if isinstance(value, float) else f"{flag(name)} {value}"
+
+
+def parse_option(name: str, value: Any) -> Any:
+    if name not in OPTIONS:
+        raise InputError(f"There is no option named {name!r}.{did_you_mean(name, OPTIONS)}")
+    kind = OPTIONS[name].kind
+    try:
+        return kind.parse(value)
+    except (ValueError, TypeError, KeyError, OverflowError):
+        hint = did_you_mean(str(value), kind.choices)
+        raise InputError(f"{flag(name)} must be {kind.expects}, not {value!r}.{hint}") from None

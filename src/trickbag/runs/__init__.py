@@ -1,0 +1,1 @@
+"""Trained models: what is stored about them, and how they are opened, asked and scored."""

@@ -1,0 +1,76 @@
+"""config.json and model.safetensors, laid out so that timm reads them too."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..models.blueprint import Blueprint
+from ..models.factory import timm_arguments, timm_name
+from .card import Card
+from .folder import CONFIG, RECIPE, WEIGHTS, reading, replacing, write_json
+
+_KEY = "trickbag"
+_TIMM_CROP_MODES = {"crop": "center", "squash": "squash", "pad": "border"}
+
+
+def save_model(folder: Path, model: nn.Module, blueprint: Blueprint, card: Card) -> None:
+    ours = card.to_json() | {"form": "trainable", "network": asdict(blueprint)}
+    tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in model.state_dict().items()}
+    with replacing(folder / WEIGHTS) as partial:
+        # The header repeats our part of the config, so that the file alone can start a run.
+        partial.write_bytes(save(tensors, metadata={_KEY: json.dumps(ours)}))
+    write_json(folder / CONFIG, _for_timm(model, blueprint, card) | {_KEY: ours})
+
+
+def _for_timm(model: nn.Module, blueprint: Blueprint, card: Card) -> dict[str, Any]:
+    inherited = getattr(model, "pretrained_cfg", {})
+    size = card.preprocess.size
+    return {
+        "architecture": blueprint.architecture,
+        "num_classes": len(card.classes),
+        "label_names": card.classes,
+        "model_args": timm_arguments(blueprint.name, size) if timm_name(blueprint.name) else {},
+        "pretrained_cfg": {
+            **{
+                key: inherited[key]
+                for key in ("first_conv", "classifier", "fixed_input_size")
+                if key in inherited
+            },
+            "num_classes": len(card.classes),
+            "input_size": [3, *size],
+            "interpolation": "bilinear",
+            "crop_pct": card.preprocess.crop_fraction,
+            "crop_mode": _TIMM_CROP_MODES[card.preprocess.resize],
+            "mean": blueprint.mean,
+            "std": blueprint.std,
+        },
+    }
+
+
+def read_config(folder: Path) -> tuple[Blueprint, Card]:
+    if not (folder / CONFIG).exists():
+        state = "an unfinished run" if (folder / RECIPE).exists() else "not a run folder"
+        raise InputError(
+            f"{folder} is {state}: it has no {CONFIG}. Give a folder that `trickbag train` finished."
+        )
+    with reading(folder / CONFIG):
+        return _parse(json.loads((folder / CONFIG).read_text())[_KEY], folder)
+
+
+def read_weights(path: Path) -> tuple[dict[str, Tensor], tuple[Blueprint, Card] | None]:
+    """A safetensors file's tensors and, if trickbag wrote it, what they are."""
+    with reading(path), safe_open(path, "pt") as file:
+        header = (file.metadata() or {}).get(_KEY)
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        return tensors, _parse(json.loads(header), path) if header else None
+
+
+def _parse(ours: dict[str, Any], source: Path) -> tuple[Blueprint, Card]:
+    card = Card.from_json(ours, str(source))
+    return Blueprint(**ours["network"]), card

@@ -1,0 +1,75 @@
+"""Score a model on labelled data."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..console import note
+from ..data.dataset import has_validation, report_unreadable, training_pool
+from ..data.decode import Unreadable
+from ..data.index import Index, Sample
+from ..errors import InputError, some_of
+from .card import data_identity, fingerprint
+from .classifier import Classifier
+from .metrics import scores
+
+_SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test", "all": "all"}
+
+
+def score(model: Classifier, index: Index, split: str | None = None) -> dict[str, Any]:
+    name = _SPLITS.get(split.lower()) if split else _default_split(model, index)
+    if name is None:
+        raise InputError(f"--split must be train, val, test or all, not {split!r}.")
+    samples, wanted = _select(model, index, name)
+    numbers = {label: number for number, label in enumerate(model.classes)}
+    if strangers := sorted({sample.label for sample in samples} - numbers.keys()):
+        raise InputError(
+            f"The model does not know the class {some_of(strangers)}. Its classes are {some_of(model.classes, 10)}."
+        )
+
+    labels: list[int] = []
+    digests: list[bytes] = []
+    unreadable: list[str] = []
+
+    def views() -> Iterator[np.ndarray]:
+        pictures = model.card.preprocess.read([sample.path for sample in samples])
+        for sample, picture in zip(samples, pictures, strict=True):
+            if isinstance(picture, Unreadable):
+                unreadable.append(str(picture))
+            elif wanted is None or fingerprint(picture.digest) in wanted:
+                labels.append(numbers[sample.label])
+                digests.append(picture.digest)
+                yield picture.pixels
+
+    logits = model.logits(views(), min(len(samples), len(wanted or samples)), "Scoring")
+    report_unreadable(unreadable)
+    if not labels:
+        raise InputError(
+            f"{index.root} has no readable image in a {name} split. --split all scores every image."
+        )
+    return scores(logits, np.array(labels)) | {
+        "split": name,
+        "trained_on": model.seen.count_trained(digests),
+        "unreadable": len(unreadable),
+        "classes": model.classes,
+    }
+
+
+def _default_split(model: Classifier, index: Index) -> str:
+    if has_validation(index) or data_identity(index) == model.seen.data:
+        return "val"
+    return "test" if any(sample.split == "test" for sample in index.samples) else "all"
+
+
+def _select(model: Classifier, index: Index, name: str) -> tuple[list[Sample], frozenset[bytes] | None]:
+    """The files to read and, where the split is the run's own, the pictures among them that belong to it."""
+    if name == "all":
+        return index.samples, None
+    if not has_validation(index):
+        if name == "val":
+            note("The data has no validation split: scoring the images that the run held out.")
+            return training_pool(index), model.seen.validated
+        if name == "train" and data_identity(index) == model.seen.data:
+            return training_pool(index), model.seen.trained
+    return [sample for sample in index.samples if (sample.split or "train") == name], None

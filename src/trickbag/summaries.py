@@ -1,0 +1,40 @@
+"""Each command's result, for people."""
+
+import shlex
+from typing import Any
+
+from .console import duration, printable
+
+
+def summarize(command: str, result: Any) -> str:
+    lines = {"train": _train, "eval": _eval, "predict": _predict}[command](result)
+    return "\n".join(printable(line).replace("\n", r"\n") for line in lines)
+
+
+def _score(title: str, result: dict[str, Any], prefix: str = "") -> str:
+    top1, low, high, balanced = (
+        result[prefix + key] for key in ("top1", "top1_low", "top1_high", "balanced_accuracy")
+    )
+    line = f"{title}: {top1:.2f}% top-1 on {result[prefix + 'images']:,} images (95% interval {low:.1f} to {high:.1f})"
+    line += f", balanced accuracy {balanced:.2f}%"
+    return line + (f", top-5 {result[prefix + 'top5']:.2f}%" if prefix + "top5" in result else "")
+
+
+def _train(result: dict[str, Any]) -> list[str]:
+    run = shlex.quote(result["run"])
+    return [
+        _score("Validation", result),
+        *([_score("Test", result, "test_")] if "test_top1" in result else []),
+        f"Saved {run} after {duration(result['seconds'])}.",
+        f"Next: trickbag predict {run} IMAGE_OR_FOLDER",
+    ]
+
+
+def _eval(result: dict[str, Any]) -> list[str]:
+    title = {"val": "Validation", "all": "All images"}.get(result["split"], result["split"].title())
+    warning = ", so the score is too high" if result["trained_on"] else ""
+    return [_score(title, result), f"The model was trained on {result['trained_on']:,} of them{warning}."]
+
+
+def _predict(result: list[dict[str, Any]]) -> list[str]:
+    return [f"{row['path']}\t{row['label']}\t{row['probability']:.3f}" for row in result]

@@ -1,0 +1,1 @@
+"""Each task gives the loop its model, its batches and its loss."""

@@ -1,0 +1,147 @@
+"""Classification."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .. import tricks
+from ..console import progress
+from ..data.batches import Batches
+from ..models.anatomy import heads, stages
+from ..models.blueprint import Blueprint, Normalize
+from ..randomness import stream
+from ..recipe import Recipe
+from ..training.hardware import Hardware
+from .teacher import Teacher
+
+_HEAD_FIT_IMAGES = 2048
+_HEAD_FIT_IMAGES_A_CLASS = 10
+_CPU_PIXELS_A_PASS = 400_000
+
+
+class Classify:
+    def __init__(
+        self,
+        model: nn.Module,
+        blueprint: Blueprint,
+        batches: Batches,
+        recipe: Recipe,
+        hardware: Hardware,
+        teacher: Teacher | None = None,
+    ) -> None:
+        self.model, self.batches, self.recipe, self.hardware, self.teacher = (
+            model,
+            batches,
+            recipe,
+            hardware,
+            teacher,
+        )
+        self.image_count = len(batches.labels)
+        self.normalize = Normalize(blueprint).to(hardware.device)
+        self.frozen = tricks.freeze(model, stages(model)[recipe.freeze - 1]) if recipe.freeze else []
+        self.network = model  # The part that runs in a step.
+        self.features: Tensor | None = (
+            None  # The frozen part's output for each image, then for each mirrored.
+        )
+        if recipe.cache_features:
+            self._cache_features()
+        if recipe.fit_head:
+            self._fit_head()
+
+    def enter_training_mode(self) -> None:
+        self.model.train()
+        self.network.train()
+        for module in self.frozen:
+            module.eval()
+
+    def batch(self, step: int, progress: float) -> tuple[Tensor, ...]:
+        if self.features is not None:
+            chosen, flips = self.batches.draw(step)
+            return self._cached(chosen, flips), self.batches.targets(chosen)
+        return self.batches.augmented(
+            step, tricks.progressive_size(progress, self.recipe.size, self.recipe.start_size)
+        )
+
+    def loss(self, batch: tuple[Tensor, ...], step: int, part: int) -> Tensor:
+        inputs, targets = batch
+        with ExitStack() as hooks:
+            if self.recipe.dropout:
+                rng = stream(self.recipe.seed, f"dropout {part}", step)
+                hooks.enter_context(
+                    self._before_head(lambda x: tricks.dropout(x, self.recipe.dropout, rng=rng))
+                )
+            logits = self.network(inputs if self.features is not None else self._input(inputs)).float()
+        if self.teacher and self.recipe.temperature:
+            return tricks.distillation_loss(logits, self.teacher(inputs), targets, self.recipe.temperature)
+        return F.cross_entropy(logits, targets)
+
+    def _input(self, images: Tensor) -> Tensor:
+        images = self.normalize(images)
+        return images.contiguous() if images.is_mps else images
+
+    def _cached(self, chosen: np.ndarray, flips: np.ndarray) -> Tensor:
+        assert self.features is not None
+        rows = self.batches.upload(torch.from_numpy(chosen + flips * self.image_count))
+        return self.features.index_select(0, rows).movedim(-1, 1)
+
+    @contextmanager
+    def _before_head(self, change: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for head in heads(self.model):
+                hooks.enter_context(head.register_forward_pre_hook(lambda _, inputs: change(inputs[0])))
+            yield
+
+    def _in_passes(self, chosen: np.ndarray, title: str) -> Iterator[np.ndarray]:
+        """The images in groups, with the network set up to be read and not trained."""
+        height, width = self.recipe.size
+        group = self.recipe.batch_size // self.recipe.accumulate
+        group = group if self.hardware.is_gpu else max(1, _CPU_PIXELS_A_PASS // (height * width))
+        self.model.eval()
+        self.network.eval()
+        with torch.no_grad(), self.hardware.autocast(self.recipe.precision), progress(title) as update:
+            for start in range(0, len(chosen), group):
+                yield chosen[start : start + group]
+                update(min(1, (start + group) / len(chosen)))
+
+    def _cache_features(self) -> None:
+        front, self.network = tricks.split_after(self.model, stages(self.model)[self.recipe.freeze - 1])
+        rows = np.arange(self.image_count * (2 if self.recipe.flip else 1))
+        features: Any = None
+        for group in self._in_passes(rows, "Computing frozen features"):
+            flips, chosen = np.divmod(group, self.image_count)
+            output = front(self._input(self.batches.plain(chosen, flips > 0))).movedim(1, -1)
+            if features is None:
+                features = output.new_empty(len(rows), *output.shape[1:])
+            features[group[0] : group[-1] + 1] = output
+        self.features = features
+
+    def _fit_head(self) -> None:
+        labels, class_count = self.batches.labels, self.batches.class_count
+        quota = max(_HEAD_FIT_IMAGES_A_CLASS, _HEAD_FIT_IMAGES // class_count)
+        shuffled = stream(self.recipe.seed, "head fit").permutation(self.image_count)
+        by_class = np.split(
+            shuffled[np.argsort(labels[shuffled], kind="stable")], np.cumsum(np.bincount(labels))
+        )
+        chosen = np.concatenate([members[:quota] for members in by_class])
+        # Each class counts for as much as it will in training, however many of its images were taken.
+        shares = (np.bincount(labels, self.batches.order.weights) / np.bincount(labels[chosen]))[
+            labels[chosen]
+        ]
+
+        seen: list[Tensor] = []
+        with self._before_head(lambda features: seen.append(features.flatten(1).float())):
+            for group in self._in_passes(chosen, "Fitting the head"):
+                unflipped = np.zeros(len(group), dtype=bool)
+                if self.features is None:
+                    self.network(self._input(self.batches.plain(group, unflipped)))
+                else:
+                    self.network(self._cached(group, unflipped))
+        weights = torch.tensor(shares / shares.mean(), dtype=torch.float32, device=self.hardware.device)
+        weight, bias = tricks.fit_head(torch.cat(seen), self.batches.targets(chosen), weights)
+        head = heads(self.model)[0]
+        head.load_state_dict({"weight": weight.view_as(head.get_parameter("weight")), "bias": bias})

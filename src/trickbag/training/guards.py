@@ -1,0 +1,63 @@
+"""Keep one bad batch from spoiling a run, and stop a run that has gone bad."""
+
+import math
+from collections import deque
+
+import torch
+from torch import nn
+
+from ..errors import TrainingDiverged
+from ..models.anatomy import batch_norms
+
+_WINDOW = 20
+_BLOW_UP = 100
+
+
+class NormStatistics:
+    """Looks after the running statistics of the batch norms that are being trained."""
+
+    def __init__(self, model: nn.Module, fresh: bool) -> None:
+        norms = [norm for norm in batch_norms(model) if norm.training]
+        self.momenta = {norm: norm.momentum for norm in norms if norm.momentum} if fresh else {}
+        self.buffers = [
+            buffer for norm in norms for buffer in norm.buffers(False) if buffer.is_floating_point()
+        ]
+        self.kept = torch.cat(self.buffers) if self.buffers else torch.zeros(0)
+
+    def forget_initial_values(self, step: int) -> None:
+        """Average the first batches evenly, or a short run would end with much of its initial 0 and 1."""
+        for norm, momentum in self.momenta.items():
+            norm.momentum = max(momentum, 1 / (step + 1))
+
+    def undo_if_not_finite(self) -> None:
+        """Decided on the device, so that the host need not wait for it."""
+        if self.buffers:
+            now = torch.cat(self.buffers)
+            self.kept = torch.where(now.isfinite().all(), now, self.kept)
+            torch._foreach_copy_(self.buffers, self.kept.split([len(buffer) for buffer in self.buffers]))
+
+
+class DivergenceWatch:
+    def __init__(self, lr: float) -> None:
+        self.lr = lr
+        self.first: float | None = None
+        self.recent: deque[float] = deque(maxlen=_WINDOW)
+        self.steps = 0
+
+    def record(self, loss: float) -> None:
+        self.steps += 1
+        self.recent.append(loss)
+        if self.first is None and math.isfinite(loss):
+            self.first = loss
+        if len(self.recent) == _WINDOW:
+            self.check()
+
+    def check(self) -> None:
+        limit = _BLOW_UP * max(self.first or 0, 1)
+        bad = [loss for loss in self.recent if not loss < limit]
+        if len(bad) > len(self.recent) / 2:
+            raise diverged(f"by step {self.steps:,} the loss was {bad[-1]:.3g}", self.lr)
+
+
+def diverged(symptom: str, lr: float) -> TrainingDiverged:
+    return TrainingDiverged(f"Training diverged: {symptom}. No model was saved. Try a --lr below {lr:g}.")

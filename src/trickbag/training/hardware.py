@@ -1,0 +1,81 @@
+"""The device, and the number type that it is fast in."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from ..errors import InputError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    fast_precision: str
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.device.type != "cpu"
+
+    @property
+    def activation_memory(self) -> float:
+        """The bytes that a step may fill. From the kind of device and not what is free now, so runs repeat."""
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory / 2
+        return 3e9
+
+    def place(self, model: nn.Module) -> nn.Module:
+        model = model.to(self.device)
+        # Several of MPS's backward kernels fail on channels-last tensors.
+        for parameter in model.parameters():
+            if parameter.ndim == 4 and self.device.type != "mps":
+                parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+        return model
+
+    def autocast(self, precision: str) -> torch.autocast:
+        if precision == "float32":
+            return torch.autocast(self.device.type, enabled=False)
+        return torch.autocast(self.device.type, getattr(torch, precision))
+
+    @contextmanager
+    def tuned(self) -> Iterator[None]:
+        """Settings for speed. The caller's random state and cuDNN's settings come back afterwards."""
+        _keep_freed_memory()
+        benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+        try:
+            with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+                yield
+        finally:
+            torch.backends.cudnn.benchmark = benchmark
+
+
+def find_hardware(name: str = "auto") -> Hardware:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cpu":
+        # Emulated bfloat16 is slower than float32.
+        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        return Hardware(device, "bfloat16" if native else "float32")
+    if device.type == "cuda" and (device.index or 0) < torch.cuda.device_count():
+        capability = torch.cuda.get_device_capability(device)[0]
+        return Hardware(
+            device, "bfloat16" if capability >= 8 else "float16" if capability == 7 else "float32"
+        )
+    if device.type == "mps" and torch.backends.mps.is_available():
+        return Hardware(device, "float32")
+    raise InputError(f"PyTorch finds no {name} device on this machine. Use --device auto or --device cpu.")
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the system at once, so every step would fault its pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**30)
+        mallopt(_M_TRIM_THRESHOLD, 2**30)

@@ -1,0 +1,98 @@
+"""The training loop."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from .. import tricks
+from ..console import progress
+from ..randomness import torch_seed
+from ..recipe import Recipe
+from .guards import NormStatistics
+from .hardware import Hardware
+from .history import History
+from .optimizers import make_optimizers, make_scaler
+
+
+class Task(Protocol):
+    """What the loop needs from a task."""
+
+    model: nn.Module
+    image_count: int
+
+    def enter_training_mode(self) -> None: ...
+
+    def batch(self, step: int, progress: float) -> tuple[Tensor, ...]:
+        """Tensors with one row for each image of the step."""
+
+    def loss(self, batch: tuple[Tensor, ...], step: int, part: int) -> Tensor: ...
+
+
+def step_count(recipe: Recipe, image_count: int) -> int:
+    return round(recipe.epochs * image_count / recipe.batch_size)
+
+
+def fit(task: Task, recipe: Recipe, hardware: Hardware, validate: Callable[[], float]) -> History:
+    """Train `task.model` in place. It ends with the last step's weights, or their moving average."""
+    steps = step_count(recipe, task.image_count)
+    warmup_length = round(steps * recipe.warmup_epochs / recipe.epochs) / steps
+    task.enter_training_mode()
+    optimizers = make_optimizers(task.model, recipe)
+    scaler = make_scaler(recipe, hardware.device)
+    statistics = NormStatistics(task.model, fresh=not recipe.pretrained)
+    average = tricks.WeightAverage(task.model) if recipe.ema else None
+    history = History(recipe.lr)
+
+    def train_step(step: int, done: float, lr: float) -> Tensor:
+        torch.manual_seed(torch_seed(recipe.seed, "network", step))
+        statistics.forget_initial_values(step)
+        parts = zip(
+            *(tensor.tensor_split(recipe.accumulate) for tensor in task.batch(step, done)), strict=True
+        )
+        total = torch.zeros((), device=hardware.device)
+        for number, part in enumerate(parts):
+            with hardware.autocast(recipe.precision):
+                loss = task.loss(part, step, number) * len(part[0]) / recipe.batch_size
+            scaler.scale(loss).backward()
+            total += loss.detach()
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            scaler.step(optimizer)
+            optimizer.zero_grad()
+        scaler.update()
+        statistics.undo_if_not_finite()
+        if average:
+            average.update()
+        return total
+
+    def score_so_far() -> float:
+        if average:
+            average.apply()
+        score = validate()
+        if average:
+            average.apply()
+        task.enter_training_mode()
+        return score
+
+    with progress("Training") as update:
+        for step in range(steps):
+            start, end = step / steps, (step + 1) / steps
+            lr = tricks.learning_rate(
+                start, end, peak=recipe.lr, warmup_length=warmup_length, schedule=recipe.schedule
+            )
+            history.record(train_step(step, start, lr))
+            update(end, history.summary)
+
+            epoch = (step + 1) * recipe.batch_size / task.image_count
+            if end == 1:
+                history.end_epoch(epoch, lr, None)
+            elif int(epoch) > len(history.rows):
+                is_due = recipe.validate_every and int(epoch) % recipe.validate_every == 0
+                history.end_epoch(epoch, lr, score_so_far() if is_due else None)
+    history.watch.check()
+    if average:
+        average.apply()
+    return history

@@ -1,0 +1,40 @@
+"""The recipe's update rule."""
+
+import torch
+from torch import nn
+from torch.optim import SGD, AdamW, Optimizer
+
+from .. import tricks
+from ..models.anatomy import heads
+from ..recipe import Recipe
+
+
+def make_optimizers(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
+    """One optimiser, or with Muon two. Every trained parameter is in exactly one group."""
+    kernels, vectors = tricks.no_bias_decay(model, recipe.weight_decay)
+    if recipe.bias_decay:
+        vectors["weight_decay"] = recipe.weight_decay
+    groups = [kernels, vectors]
+    lr, momentum = recipe.lr, recipe.momentum
+    if recipe.optimizer in ("sgd", "nesterov"):
+        nesterov = recipe.optimizer == "nesterov" and momentum > 0
+        return [SGD(groups, lr, momentum, nesterov=nesterov, fused=True)]
+    if recipe.optimizer == "lars":
+        # A layer without decay is still scaled; biases and norms only when they are decayed.
+        return [tricks.Lars([kernels | {"always_adapt": True}, vectors], lr, momentum)]
+    optimizers: list[Optimizer] = []
+    if recipe.optimizer == "muon":
+        head = {parameter for layer in heads(model) for parameter in layer.parameters()}
+        hidden = [parameter for parameter in kernels["params"] if parameter not in head]
+        kernels["params"] = [parameter for parameter in kernels["params"] if parameter in head]
+        if hidden:
+            optimizers.append(tricks.Muon(hidden, lr, momentum, recipe.weight_decay))
+    return [*optimizers, AdamW(groups, lr, betas=(momentum, 0.999), fused=True)]
+
+
+def make_scaler(recipe: Recipe, device: torch.device) -> torch.amp.GradScaler:
+    """It skips a step whose gradients are not finite, in every precision; only float16 needs its scaling."""
+    if recipe.precision == "float16":
+        # From the usual 2^16, a short run would lose its first steps to overflow.
+        return torch.amp.GradScaler(device.type, init_scale=2.0**10, growth_interval=500)
+    return torch.amp.GradScaler(device.type, init_scale=1.0, growth_interval=2**30)

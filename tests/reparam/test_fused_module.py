@@ -169,3 +169,9 @@ def test_untraceable_model_gets_a_clear_error(function, message):
 def test_example_must_be_tensors():
     with pytest.raises(ReparamError, match="example input"):
         fuse(nn.Linear(2, 2), (1, 2))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_refused():
+    with pytest.raises(ReparamError, match="TorchScript"):
+        fuse(nn.Sequential(torch.jit.script(nn.Linear(2, 2))), torch.randn(1, 2))

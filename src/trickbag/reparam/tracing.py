@@ -41,6 +41,10 @@ def trace(model: nn.Module, inputs: Sequence[Tensor]) -> Graph:
     tensors = [*model.parameters(), *inputs]
     tracer = _Tracer(next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0)))
     for path, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise ReparamError(
+                f"Cannot trace {path or 'the model'}: it is TorchScript. Use its Python original."
+            )
         tracer.follow(module, path)
     inputs = [tensor.clone() for tensor in inputs]
     for name, tensor in zip(_input_names(model, len(inputs)), inputs, strict=True):

@@ -7,7 +7,7 @@ from .errors import InputError, TrainingDiverged
 
 if TYPE_CHECKING:
     from . import tricks
-    from .api import evaluate, load, train
+    from .api import evaluate, export, load, train
     from .models import create_model
     from .recipe import Recipe
     from .reparam import expand, fuse
@@ -22,6 +22,7 @@ __all__ = [
     "create_model",
     "evaluate",
     "expand",
+    "export",
     "fuse",
     "load",
     "train",

@@ -22,9 +22,7 @@ if TYPE_CHECKING:
 StrPath = str | os.PathLike[str]
 
 
-def train(
-    data: StrPath, *, out: StrPath | None = None, recipe: StrPath | None = None, **options: Any
-) -> "Run":
+def train(data: StrPath, *, out: StrPath | None = None, recipe: StrPath | None = None, **options: Any) -> "Run":
     """Train a classifier on `data` and save it in `out`, by default a new folder under runs/.
 
     `recipe` is a preset's name or a TOML file, and `options` are the fields of `trickbag.Recipe`.
@@ -46,6 +44,10 @@ def load(model: StrPath, *, device: str = "auto") -> Classifier:
     path, device = Path(model).expanduser(), parse_option("device", device)
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a run folder or an exported .onnx file.")
+    if path.suffix.lower() == ".onnx" and path.is_file():
+        from .deploy.runtime import OnnxClassifier
+
+        return OnnxClassifier(path, device)
     if not path.is_dir():
         raise InputError(f"{path} is neither a run folder nor an .onnx file. Give the run's folder.")
     from .runs.run import Run
@@ -63,11 +65,33 @@ def evaluate(
     return score(classifier, index, split) | {"seconds": round(time.monotonic() - started, 2)}
 
 
+def export(
+    run: "StrPath | Run", *, out: StrPath | None = None, int8: bool = False, data: StrPath | None = None
+) -> dict[str, Any]:
+    """Fuse a run and write it as one ONNX file, scored on the run's validation images.
+
+    `data` says where the run's data is now, if it has moved.
+    """
+    folder = run.path if isinstance(run, Classifier) else Path(run).expanduser()
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a run folder. Give a folder that `trickbag train` wrote.")
+    target = Path(out).expanduser() if out else folder / ("model.int8.onnx" if int8 else "model.onnx")
+    if target.suffix.lower() != ".onnx":
+        raise InputError(f"--out must be a file name that ends in .onnx, not {target}.")
+    if target.exists():
+        try:
+            load(target).seen  # noqa: B018 (an earlier export can be made again; nothing else can)
+        except InputError:
+            raise InputError(f"{target} exists and is not an earlier export. Choose another --out.") from None
+    from .deploy.export import export_run
+    from .runs.run import Run
+
+    return export_run(Run.open(folder), target, int8, read_index(data).root if data else None)
+
+
 def _read(data: StrPath) -> Index:
     index = read_index(data)
     if index.ignored:
-        counts = ", ".join(
-            f"{count:,} {kind or 'without an extension'}" for kind, count in index.ignored.items()
-        )
+        counts = ", ".join(f"{count:,} {kind}" for kind, count in index.ignored.items())
         note(f"Ignored files: {counts}.")
     return index

@@ -42,12 +42,8 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     train = command("train", "Train a classifier. What you leave unset is chosen, and printed.", "DATA")
     train.add_argument("data", metavar="DATA", help=_DATA)
     train.add_argument("--out", metavar="RUN", help="The run folder; by default a new one under runs/.")
-    train.add_argument(
-        "--recipe", metavar="NAME|FILE", help=f"{', '.join(PRESETS)}, or a TOML file of options."
-    )
-    groups = {
-        name: train.add_argument_group(name) for name in dict.fromkeys(o.group for o in OPTIONS.values())
-    }
+    train.add_argument("--recipe", metavar="NAME|FILE", help=f"{', '.join(PRESETS)}, or a TOML file of options.")
+    groups = {name: train.add_argument_group(name) for name in dict.fromkeys(o.group for o in OPTIONS.values())}
     for name, option in OPTIONS.items():
         shape: dict[str, Any] = {"metavar": option.kind.placeholder}
         shape = {"action": argparse.BooleanOptionalAction} if option.kind is SWITCH else shape
@@ -63,6 +59,12 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     predict.add_argument("paths", metavar="PATH", nargs="+", help="files or folders")
     for parser in (evaluate, predict):
         parser.add_argument("--device", default="auto", help=OPTIONS["device"].help)
+
+    export = command("export", "Fuse a run and write it as one checked ONNX file.", "RUN")
+    export.add_argument("run", metavar="RUN", help="a run folder")
+    export.add_argument("--out", metavar="FILE.onnx", help="By default in the run folder.")
+    export.add_argument("--int8", action="store_true", help="Quantise, if that loses at most 1 point.")
+    export.add_argument("--data", metavar="DATA", help="Where the run's data is now, if it has moved.")
     return top, commands.choices
 
 
@@ -88,6 +90,8 @@ def _execute(command: str, arguments: dict[str, Any]) -> Any:
         return run.metrics | {"run": str(run.path)}
     if command == "eval":
         return trickbag.evaluate(**arguments)
+    if command == "export":
+        return trickbag.export(**arguments)
     return trickbag.load(arguments["model"], device=arguments["device"]).predict(arguments["paths"])
 
 

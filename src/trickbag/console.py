@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from .deadline import Deadline
+
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _SECONDS_BETWEEN_LOG_LINES = 15
 
@@ -29,8 +31,11 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def progress(title: str) -> Iterator[Callable[..., None]]:
-    """Yield `update(fraction_done, detail="")`. A terminal gets a bar, a log file an occasional line."""
+def progress(title: str, deadline: Deadline | None = None) -> Iterator[Callable[..., None]]:
+    """Yield `update(fraction_done, detail="")`. A terminal gets a bar, a log file an occasional line.
+
+    With a deadline, work that is heading past it is refused.
+    """
     started = last_line = time.monotonic()
     columns = (
         TextColumn(title),
@@ -52,6 +57,8 @@ def progress(title: str) -> Iterator[Callable[..., None]]:
         def update(done: float, detail: str = "") -> None:
             nonlocal last_line
             now = time.monotonic()
+            if deadline:
+                deadline.project(started, done, title.lower())
             if _console.is_interactive:
                 bar.update(task, completed=done, description=detail)
             elif done > 0 and now - last_line > _SECONDS_BETWEEN_LOG_LINES:

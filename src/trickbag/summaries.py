@@ -7,14 +7,13 @@ from .console import duration, printable
 
 
 def summarize(command: str, result: Any) -> str:
-    lines = {"train": _train, "eval": _eval, "predict": _predict}[command](result)
+    writers: dict[str, Any] = {"train": _train, "eval": _eval, "predict": _predict, "export": _export}
+    lines = writers[command](result)
     return "\n".join(printable(line).replace("\n", r"\n") for line in lines)
 
 
 def _score(title: str, result: dict[str, Any], prefix: str = "") -> str:
-    top1, low, high, balanced = (
-        result[prefix + key] for key in ("top1", "top1_low", "top1_high", "balanced_accuracy")
-    )
+    top1, low, high, balanced = (result[prefix + key] for key in ("top1", "top1_low", "top1_high", "balanced_accuracy"))
     line = f"{title}: {top1:.2f}% top-1 on {result[prefix + 'images']:,} images (95% interval {low:.1f} to {high:.1f})"
     line += f", balanced accuracy {balanced:.2f}%"
     return line + (f", top-5 {result[prefix + 'top5']:.2f}%" if prefix + "top5" in result else "")
@@ -34,6 +33,17 @@ def _eval(result: dict[str, Any]) -> list[str]:
     title = {"val": "Validation", "all": "All images"}.get(result["split"], result["split"].title())
     warning = ", so the score is too high" if result["trained_on"] else ""
     return [_score(title, result), f"The model was trained on {result['trained_on']:,} of them{warning}."]
+
+
+def _export(result: dict[str, Any]) -> list[str]:
+    path = shlex.quote(result["path"])
+    kept = f", with {result['float_layers']} layers kept in float" if result.get("float_layers") else ""
+    return [
+        f"Wrote {path} ({result['bytes'] / 1e6:.1f} MB{kept}).",
+        f"It scores {result['top1']:.2f}% on {result['images']:,} validation images; "
+        f"the run scores {result['top1_source']:.2f}%.",
+        f"Next: trickbag predict {path} IMAGE_OR_FOLDER",
+    ]
 
 
 def _predict(result: list[dict[str, Any]]) -> list[str]:

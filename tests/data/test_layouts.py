@@ -58,9 +58,7 @@ def test_junk_is_never_a_class_or_an_image_even_under_a_dot_folder(make, tmp_pat
 
 
 def test_names_compare_after_nfc(make, tmp_path):
-    root = make(
-        ["train/caf\u00e9/\u00e9 1.jpg", "val/cafe\u0301/1.jpg", "train/猫/1.jpg"], tmp_path / "données"
-    )
+    root = make(["train/caf\u00e9/\u00e9 1.jpg", "val/cafe\u0301/1.jpg", "train/猫/1.jpg"], tmp_path / "données")
     assert read_index(root).classes == ["caf\u00e9", "猫"]
 
 

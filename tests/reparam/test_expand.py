@@ -87,9 +87,7 @@ def test_zero_gamma_survives(style, fresh):
 
 def test_fresh_branches_start_at_full_strength():
     block = expand(nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4)), "repvgg", fresh=True)[0]
-    assert all(
-        torch.equal(norm.weight, torch.ones(4)) for norm in (block.main.bn, block.point.bn, block.identity)
-    )
+    assert all(torch.equal(norm.weight, torch.ones(4)) for norm in (block.main.bn, block.point.bn, block.identity))
 
 
 def test_shared_conv_stays_shared():
@@ -122,9 +120,7 @@ def test_blocks_have_the_papers_parameters(kind, weights, norms):
 
 
 @pytest.mark.parametrize("kind", [ACNetBlock, RepVGGBlock, QARepVGGBlock])
-@pytest.mark.parametrize(
-    "options", [{}, {"dilation": 2}, {"stride": 2, "padding": 0}, {"kernel_size": (3, 5)}]
-)
+@pytest.mark.parametrize("options", [{}, {"dilation": 2}, {"stride": 2, "padding": 0}, {"kernel_size": (3, 5)}])
 def test_blocks_fuse_to_the_conv_that_they_stand_for(kind, options):
     fused = fused_exactly(kind(4, 4, groups=2, **options), (1, 4, 8, 8), (2, 4, 7, 10))
     (conv,) = fused.children()

@@ -120,9 +120,7 @@ def test_onnx_export_with_a_free_batch_axis(tmp_path):
     model = randomised(with_block(lambda m, x: positions(m, x) * (x.shape[-1] > 6 and 2))).float()
     fused = fuse(model, torch.randn(1, 4, 8, 8))
     path, axes = tmp_path / "model.onnx", ({0: torch.export.Dim("batch")},)
-    torch.onnx.export(
-        fused, (torch.randn(2, 4, 8, 8),), path, dynamo=True, dynamic_shapes=axes, verbose=False
-    )
+    torch.onnx.export(fused, (torch.randn(2, 4, 8, 8),), path, dynamo=True, dynamic_shapes=axes, verbose=False)
     session = onnxruntime.InferenceSession(path)
     for batch in (1, 3):
         x = torch.randn(batch, 4, 8, 8)
@@ -146,9 +144,7 @@ def test_report_names_what_was_merged_and_why_the_rest_was_left():
 
 def test_report_names_the_line_that_branches_on_a_size():
     _, report = fuse_with_report(randomised(with_block(by_width)), noise(1, 4, 8, 8))
-    assert report.size_conditions == (
-        f"test_fused_module.py:{by_width.__code__.co_firstlineno + 1} depends on a size",
-    )
+    assert report.size_conditions == (f"test_fused_module.py:{by_width.__code__.co_firstlineno + 1} depends on a size",)
 
 
 @pytest.mark.parametrize(

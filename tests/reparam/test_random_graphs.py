@@ -50,9 +50,7 @@ FUNCTIONS = [
 ]
 MODULES = st.one_of(convs(), st.just(lambda: nn.BatchNorm2d(C, eps=1e-3)))
 BACK = st.sampled_from([1, 1, 1, 2, 2, 3, 4, 99])  # how far back a step finds an argument; 99 is the input
-STEPS = st.lists(
-    st.tuples(MODULES | st.sampled_from(range(len(FUNCTIONS))), BACK, BACK), min_size=2, max_size=14
-)
+STEPS = st.lists(st.tuples(MODULES | st.sampled_from(range(len(FUNCTIONS))), BACK, BACK), min_size=2, max_size=14)
 
 
 @settings(max_examples=200, deadline=None, derandomize=True, database=None)

@@ -65,8 +65,6 @@ def test_block_written_another_way_fuses_too():
         mixed += local.reshape(-1, 2, 2, 8, 3, 3)
         return mixed.permute(0, 3, 1, 4, 2, 5).reshape(-1, 8, 6, 6)
 
-    local = nn.ModuleList(
-        nn.Sequential(nn.Conv2d(4, 8, k, 1, k // 2, groups=2), nn.BatchNorm2d(8)) for k in (1, 3, 5)
-    )
+    local = nn.ModuleList(nn.Sequential(nn.Conv2d(4, 8, k, 1, k // 2, groups=2), nn.BatchNorm2d(8)) for k in (1, 3, 5))
     model = Net(forward, fc=nn.Conv2d(36, 72, 1, groups=2), norm=nn.BatchNorm1d(72), local=local)
     assert count(fused_exactly(model, (1, 4, 6, 6), (3, 4, 6, 6))) == (1, 0)

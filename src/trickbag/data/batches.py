@@ -29,10 +29,7 @@ class Batches:
         self.starts, self.shapes = split.store.starts[split.rows], split.store.shapes[split.rows]
         self.pixels = torch.from_numpy(split.store.pixels)
         self.first_flips = tricks.random_flips(len(split), rng=stream(recipe.seed, "first flips"))
-        if (
-            device.type == "cuda"
-            and self.pixels.nbytes < torch.cuda.mem_get_info(device)[0] * _SHARE_OF_GPU_MEMORY
-        ):
+        if device.type == "cuda" and self.pixels.nbytes < torch.cuda.mem_get_info(device)[0] * _SHARE_OF_GPU_MEMORY:
             self.pixels = self.pixels.to(device)
 
     def draw(self, step: int) -> tuple[np.ndarray, np.ndarray]:

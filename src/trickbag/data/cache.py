@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import numpy as np
 from filelock import FileLock
 
 from ..console import progress
+from ..deadline import Deadline
 from .decode import Levels, Unreadable
 from .locations import cache_folder
 from .preprocess import Preprocess
@@ -34,15 +35,23 @@ class Store:
         return self.pixels[self.starts[row] : self.starts[row] + height * width].reshape(height, width, 3)
 
 
-def cached(paths: Sequence[str], preprocess: Preprocess, zoom: float | None, title: str) -> Store:
+def cached(
+    paths: Sequence[str],
+    preprocess: Preprocess,
+    zoom: float | None,
+    title: str,
+    deadline: Deadline | None = None,
+) -> Store:
     """The images' views, or with `zoom` their training sources, from the cache or through it."""
     entry = cache_folder() / "images" / _key(paths, preprocess, zoom)
     entry.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     with FileLock(entry.with_suffix(".lock")):
         try:
             return _open(entry)
-        except (OSError, ValueError, EOFError):  # Not there yet, or cut short.
-            _build(entry, paths, preprocess, zoom, title)
+        except (OSError, ValueError, EOFError):
+            pass  # Not there yet, or cut short.
+        with progress(title, deadline) as update:
+            _build(entry, paths, preprocess, zoom, update)
         return _open(entry)
 
 
@@ -58,14 +67,20 @@ def _key(paths: Sequence[str], preprocess: Preprocess, zoom: float | None) -> st
     return key.hexdigest()
 
 
-def _build(entry: Path, paths: Sequence[str], preprocess: Preprocess, zoom: float | None, title: str) -> None:
+def _build(
+    entry: Path,
+    paths: Sequence[str],
+    preprocess: Preprocess,
+    zoom: float | None,
+    update: Callable[[float], None],
+) -> None:
     shutil.rmtree(entry, ignore_errors=True)
     entry.mkdir()
     shapes = np.zeros((len(paths), 2), dtype=np.int64)
     digests = np.zeros((len(paths), _DIGEST_BYTES), dtype=np.uint8)
     levels, unreadable = set(), {}
     try:
-        with (entry / "pixels").open("wb") as file, progress(title) as update:
+        with (entry / "pixels").open("wb") as file:
             for row, picture in enumerate(preprocess.read(paths, zoom)):
                 if isinstance(picture, Unreadable):
                     unreadable[row] = str(picture)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..console import note
+from ..deadline import Deadline
 from ..errors import InputError, some_of
 from .cache import Store, cached
 from .index import Index, Sample
@@ -63,9 +64,7 @@ def training_classes(index: Index) -> list[str]:
     """The one class list. Every split is mapped to it by name."""
     classes = {sample.label for sample in training_pool(index)}
     if not classes:
-        raise InputError(
-            f"{index.root} has no training images, only validation or test images. Add a train split."
-        )
+        raise InputError(f"{index.root} has no training images, only validation or test images. Add a train split.")
     if strangers := [name for name in index.classes if name not in classes]:
         splits = sorted({str(sample.split) for sample in index.samples if sample.label not in classes})
         raise InputError(
@@ -73,16 +72,20 @@ def training_classes(index: Index) -> list[str]:
             "Add training images for it, correct its name or remove it."
         )
     if len(classes) == 1:
-        raise InputError(
-            f"{index.root} has only one class, {index.classes[0]}. A classifier needs at least two."
-        )
+        raise InputError(f"{index.root} has only one class, {index.classes[0]}. A classifier needs at least two.")
     return index.classes
 
 
-def prepare(index: Index, preprocess: Preprocess, zoom: float, val_fraction: float | None) -> Dataset:
+def prepare(
+    index: Index,
+    preprocess: Preprocess,
+    zoom: float,
+    val_fraction: float | None,
+    deadline: Deadline | None = None,
+) -> Dataset:
     """Decode everything. With `val_fraction`, validation images are held out of the training images."""
     classes = training_classes(index)
-    pool = _read(training_pool(index), preprocess, zoom, "Caching training images")
+    pool = read_split(training_pool(index), preprocess, zoom, "Caching training images", deadline)
     if levels := pool.store.levels:
         # One scale for all deep images, so that a dark one stays darker than a bright one.
         levels = [*levels, preprocess.levels] if preprocess.levels else levels
@@ -90,13 +93,20 @@ def prepare(index: Index, preprocess: Preprocess, zoom: float, val_fraction: flo
         rescaled = any(used != shared for used in ([preprocess.levels] if preprocess.levels else levels))
         preprocess = replace(preprocess, levels=shared)
         if rescaled:
-            pool = _read(training_pool(index), preprocess, zoom, "Caching them again on one brightness scale")
+            pool = read_split(
+                training_pool(index),
+                preprocess,
+                zoom,
+                "Caching images again, on one brightness scale",
+                deadline,
+            )
     val, test = (
-        _read(
+        read_split(
             [sample for sample in index.samples if sample.split == name],
             preprocess,
             None,
             f"Caching {name} images",
+            deadline,
         )
         for name in ("val", "test")
     )
@@ -121,7 +131,7 @@ def prepare(index: Index, preprocess: Preprocess, zoom: float, val_fraction: flo
             [sample.group for sample in train.samples],
         )
         held = np.array(hold_out(labels, train.digests, groups, val_fraction))
-        val = _read(train.where(held).samples, preprocess, None, "Caching val images")
+        val = read_split(train.where(held).samples, preprocess, None, "Caching val images", deadline)
         train = train.where(~held)
     if not len(val):
         raise InputError(
@@ -140,6 +150,12 @@ def report_unreadable(messages: Sequence[str]) -> None:
             note(f"  and {len(messages) - _NAMED_AT_MOST:,} more")
 
 
-def _read(samples: list[Sample], preprocess: Preprocess, zoom: float | None, title: str) -> Split:
-    store = cached([sample.path for sample in samples], preprocess, zoom, title)
+def read_split(
+    samples: list[Sample],
+    preprocess: Preprocess,
+    zoom: float | None,
+    title: str,
+    deadline: Deadline | None = None,
+) -> Split:
+    store = cached([sample.path for sample in samples], preprocess, zoom, title, deadline)
     return Split(samples, store, np.arange(len(samples))).where(store.shapes[:, 0] > 0)

@@ -228,9 +228,7 @@ class _StrictAndQuiet:
         with self._lock:
             if not self._threads:
                 self._restore.enter_context(warnings.catch_warnings())
-                self._restore.callback(
-                    setattr, ImageFile, "LOAD_TRUNCATED_IMAGES", ImageFile.LOAD_TRUNCATED_IMAGES
-                )
+                self._restore.callback(setattr, ImageFile, "LOAD_TRUNCATED_IMAGES", ImageFile.LOAD_TRUNCATED_IMAGES)
                 warnings.filterwarnings("ignore", module=r"PIL\.|pillow_heif\.")
                 ImageFile.LOAD_TRUNCATED_IMAGES = False
             self._threads += 1

@@ -123,6 +123,5 @@ def raw_mode(image: Image.Image) -> str:
 def _unpack_as(image: Image.Image, mode: str) -> None:
     assert isinstance(image, ImageFile.ImageFile)
     image.tile = [
-        tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode)
-        for tile in image.tile
+        tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode) for tile in image.tile
     ]

@@ -74,9 +74,7 @@ def _is_folder(given: str | os.PathLike) -> bool:
         suggestion = did_you_mean(path.name, (entry.name for entry in path.parent.glob("*")), parent)
         raise InputError(f"{text} does not exist.{suggestion or ' Check the path.'}") from None
     except (OSError, ValueError) as error:
-        raise InputError(
-            f"Cannot open {text}: {getattr(error, 'strerror', error)}. Check the path."
-        ) from None
+        raise InputError(f"Cannot open {text}: {getattr(error, 'strerror', error)}. Check the path.") from None
 
 
 def _name_for(path: Path, name: str) -> str:

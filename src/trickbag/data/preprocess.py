@@ -72,7 +72,9 @@ class Preprocess:
 
         def read_one(source: Source) -> Picture | Unreadable:
             try:
-                decoded = decode(source, at_least=at_least, levels=self.levels)
+                # Floats from 0 to 1 in memory are a finished picture, not the sensor's raw counts.
+                is_unit = isinstance(source, np.ndarray) and source.dtype.kind == "f" and (source <= 1).all()
+                decoded = decode(source, at_least=at_least, levels=None if is_unit else self.levels)
             except Unreadable as error:
                 return error.with_traceback(None)
             pixels = self.view(decoded.image) if zoom is None else self.training_source(decoded.image, zoom)
@@ -101,7 +103,7 @@ def _map_in_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> Ite
     pool = ThreadPoolExecutor(_THREADS)
     try:
         for start in range(0, len(items), chunk):
-            pending.append(pool.submit(list, map(function, items[start : start + chunk])))
+            pending.append(pool.submit(lambda part: list(map(function, part)), items[start : start + chunk]))
             if len(pending) > 2 * _THREADS:
                 yield from pending.popleft().result()
         while pending:

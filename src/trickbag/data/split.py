@@ -111,9 +111,7 @@ class _Choice:
         self._move(key)
         for label, _ in self._units[key]:
             if self._taken[label] == self._sizes[label]:
-                spare = (
-                    other for other in keys_of[label] if other != key and not self._empties_a_side(other)
-                )
+                spare = (other for other in keys_of[label] if other != key and not self._empties_a_side(other))
                 returned = next(spare, None)
                 if returned is None:
                     for undone in moved:
@@ -140,6 +138,4 @@ class _Choice:
         )
 
     def _empties_a_side(self, key: bytes) -> bool:
-        return any(
-            self._taken[label] + change in (0, self._sizes[label]) for label, change in self._changes(key)
-        )
+        return any(self._taken[label] + change in (0, self._sizes[label]) for label, change in self._changes(key))

@@ -80,12 +80,8 @@ def read_table(path: Path, folder_split: Split | None = None) -> list[Sample]:
 def _columns(header: list[str], names: tuple[str, ...]) -> list[int]:
     """The columns that have one of `names`, maybe in the plural or numbered, best name first."""
     plain = [re.sub(r"[\W_]", "", cell.casefold()) for cell in header]
-    patterns = [
-        rf"{name.removesuffix('y')}(y|ies)" if name.endswith("y") else f"{name}(e?s)?" for name in names
-    ]
-    return [
-        at for pattern in patterns for at, cell in enumerate(plain) if re.fullmatch(rf"{pattern}\d*", cell)
-    ]
+    patterns = [rf"{name.removesuffix('y')}(y|ies)" if name.endswith("y") else f"{name}(e?s)?" for name in names]
+    return [at for pattern in patterns for at, cell in enumerate(plain) if re.fullmatch(rf"{pattern}\d*", cell)]
 
 
 def _only_column(sheet: Sheet, names: tuple[str, ...]) -> int | None:
@@ -190,9 +186,7 @@ def _refuse_contradiction(sheet: Sheet, line: int, sample: Sample, first_line: i
             f"{_ONE_LABEL}: keep one of the rows.",
         )
     if sample.group != first.group:
-        raise sheet.error(
-            line, f"{sample.path} is in another group on line {first_line}. Keep one of the rows."
-        )
+        raise sheet.error(line, f"{sample.path} is in another group on line {first_line}. Keep one of the rows.")
 
 
 class _FileFinder:

@@ -1,5 +1,6 @@
 """Find the parts of any network: its head, its stages, its stem, and what each costs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,32 +26,21 @@ def heads(model: Any) -> list[nn.Module]:
     """The layers that give the logits: one, or two in networks with a distillation token."""
     found = model.get_classifier()
     outer = found if isinstance(found, tuple | list) else [found]
-    layers = [
-        [layer for layer in part.modules() if isinstance(layer, nn.Linear | nn.Conv2d)] for part in outer
-    ]
+    layers = [[layer for layer in part.modules() if isinstance(layer, nn.Linear | nn.Conv2d)] for part in outer]
     return [candidates[-1] for candidates in layers if candidates]
 
 
 def head_keys(model: nn.Module) -> list[str]:
     """The state-dict entries that have one row for each class."""
     layers = heads(model)
-    return [
-        f"{name}.{key}"
-        for name, layer in model.named_modules()
-        if layer in layers
-        for key in layer.state_dict()
-    ]
+    return [f"{name}.{key}" for name, layer in model.named_modules() if layer in layers for key in layer.state_dict()]
 
 
 def stages(model: nn.Module) -> list[str]:
     """The name of the module that ends each stage, as timm lists them for feature extraction."""
     info = getattr(model, "feature_info", [])
     modules = dict(model.named_modules())
-    return [
-        entry["module"]
-        for entry in getattr(info, "info", info)
-        if entry["module"] and entry["module"] in modules
-    ]
+    return [entry["module"] for entry in getattr(info, "info", info) if entry["module"] and entry["module"] in modules]
 
 
 def batch_norms(model: nn.Module) -> list[_BatchNorm]:
@@ -73,14 +63,14 @@ def shrink_stem(model: nn.Module) -> bool:
 
 
 @torch.no_grad()
-def measure(model: nn.Module, size: tuple[int, int]) -> Cost:
+def measure(model: nn.Module, size: tuple[int, int], discount: Callable[[nn.Module], float] | None = None) -> Cost:
     """Count conv and linear multiply-adds by running one blank image through the network, in eval mode."""
     multiply_adds = activations = 0
     before_stage, stage_outputs = [0], [3 * size[0] * size[1]]
 
     def count(layer: Any, _: Any, output: Tensor) -> None:
         nonlocal multiply_adds, activations
-        multiply_adds += output.numel() * layer.weight[0].numel()
+        multiply_adds += round(output.numel() * layer.weight[0].numel() * (discount(layer) if discount else 1))
         activations += output.numel()
 
     def end_stage(_: nn.Module, __: Any, output: Any) -> None:

@@ -11,6 +11,7 @@ from torch import nn
 
 from ..errors import InputError, did_you_mean
 from . import repmlp, resnets, shake
+from .hub import downloading
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,7 @@ def traits(name: str) -> Traits:
         raise InputError(f"{architecture} has no weights named {name}.{did_you_mean(name, tagged)}") from None
     if config is None:
         return Traits()
-    return Traits(
-        tuple(config.input_size[1:]), config.fixed_input_size, config.has_weights, config.mean, config.std
-    )
+    return Traits(tuple(config.input_size[1:]), config.fixed_input_size, config.has_weights, config.mean, config.std)
 
 
 def timm_arguments(name: str, size: tuple[int, int]) -> dict[str, Any]:
@@ -91,4 +90,8 @@ def create_model(
     if name in _OURS:
         return _OURS[name][0](num_classes=num_classes, **({"size": size} if known.sized else {}), **arguments)
     arguments = timm_arguments(name, size) | arguments
-    return timm.create_model(timm_name(name), pretrained=pretrained, num_classes=num_classes, **arguments)
+    name = timm_name(name) or name
+    if not pretrained:
+        return timm.create_model(name, num_classes=num_classes, **arguments)
+    with downloading(name) as loading:
+        return timm.create_model(name, num_classes=num_classes, **loading, **arguments)

@@ -53,9 +53,7 @@ class RepMLPBlock(nn.Module):
         self.fc = nn.Conv2d(in_channels * pixels, out_channels * pixels, 1, groups=groups, bias=False)
         nn.init.orthogonal_(self.fc.weight)
         self.fc_bn = nn.BatchNorm1d(out_channels * pixels)
-        self.local = nn.ModuleList(
-            _conv_bn(in_channels, out_channels, k, groups, relu=False) for k in kernels
-        )
+        self.local = nn.ModuleList(_conv_bn(in_channels, out_channels, k, groups, relu=False) for k in kernels)
 
     def forward(self, x: Tensor) -> Tensor:
         batch, (rows, columns), (height, width) = x.shape[0], self.grid, self.partition
@@ -70,9 +68,7 @@ class RepMLPBlock(nn.Module):
             mixed = mixed + branch(tiles)
 
         mixed = mixed.reshape(batch, rows, columns, self.out_channels, height, width)
-        return mixed.permute(0, 3, 1, 4, 2, 5).reshape(
-            batch, self.out_channels, rows * height, columns * width
-        )
+        return mixed.permute(0, 3, 1, 4, 2, 5).reshape(batch, self.out_channels, rows * height, columns * width)
 
 
 class RepMLPResidual(nn.Module):

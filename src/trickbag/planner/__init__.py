@@ -3,6 +3,7 @@
 The choice depends on the data, the options and the kind of hardware alone, so a run repeats exactly.
 """
 
+from .defaults import most_useful_epochs
 from .plan import Plan, fit_to_image_count, plan
 
-__all__ = ["Plan", "fit_to_image_count", "plan"]
+__all__ = ["Plan", "fit_to_image_count", "most_useful_epochs", "plan"]

@@ -1,33 +1,138 @@
-"""The `auto` recipe: general rules that fit the network, the size and the length of a run to its data.
-
-Work is counted in multiply-adds, and a backward pass as two forward ones.
-"""
+"""The `auto` recipe: general rules that fit the network, the size and the length of a run to its data."""
 
 import math
+from statistics import fmean
 
 import torch
 
 from ..models import create_model, traits
-from ..models.anatomy import Cost, measure
+from ..models.anatomy import Cost
 from ..models.resnets import SLIM_WIDTHS
 from ..recipe import Choices
+from ..training.pace import phase_costs
 from ..tricks import linear_scaling
+from .budget import Budget
 from .survey import Survey
 
 PRETRAINED_MODEL = "convnext_tiny.in12k_ft_in1k"
-_GPU_SPEED = 50  # The work that a GPU is given, in CPUs.
 _SIDES = (224, 192, 160, 128, 96)
 _TOLERATED_IMBALANCE = 3
 _PASSES_OF_A_SHORT_FINE_TUNING = 3
 _EPOCHS_THAT_REPAY_AUGMENTATION = 8
+_EPOCHS_OF_A_WHOLE_FINE_TUNING = 12
 
 
-def _fine_tuning_budget(data: Survey, gpu: bool) -> float:
-    return 12e12 * max(1, data.images / 3000) ** 0.5 * (_GPU_SPEED if gpu else 1)
+def most_useful_epochs(pretrained: bool) -> float:
+    return 30.0 if pretrained else 200.0
 
 
-def _scratch_budget(data: Survey, size: tuple[int, int], gpu: bool) -> float:
-    return 2.5e7 * (data.images * size[0] * size[1]) ** 0.75 * (_GPU_SPEED if gpu else 1)
+def has_own_size(name: str) -> bool:
+    return traits(name).sized or name.startswith(("shake", "inception"))
+
+
+def suggest_size(choices: Choices, name: str | None, budget: Budget) -> None:
+    if "size" in choices:
+        return
+    data = budget.data
+    native = round(math.sqrt(data.shape[0] * data.shape[1]))
+    if name and has_own_size(name):
+        choices.suggest(size=traits(name).size)
+    elif name is None or not choices["pretrained"]:
+        choices.suggest(size=_shaped(min(max(native, 16), 160 if budget.gpu else 96), data))
+    else:
+        # Pretrained filters need some room, so small images are enlarged.
+        sides = [side for side in _SIDES if side <= native * (4 if budget.gpu else 2)] or [64]
+        sides += [64] * bool(choices["time"])
+        work_a_pixel = _work_a_pixel(name, budget)
+        works = {side: work_a_pixel * side**2 for side in sides}
+        passes = data.images * _PASSES_OF_A_SHORT_FINE_TUNING
+        affordable = [side for side, work in works.items() if work * passes <= budget.for_fine_tuning(work)]
+        choices.suggest(size=_shaped(affordable[0] if affordable else sides[-1], data))
+
+
+def scratch_model(choices: Choices, budget: Budget) -> str:
+    """The widest slim ResNet that the budget lets train for long enough."""
+    size = choices["size"]
+    pixels = size[0] * size[1] * (4 if min(size) < 64 else 1)  # With the small stem, as if twice as large.
+    names = [f"slimres{width}" for width in SLIM_WIDTHS]
+    enough = 40 if budget.gpu else 10
+    affordable = [
+        name for name in names if _scratch_epochs(choices, budget, _work_a_pixel(name, budget) * pixels) >= enough
+    ]
+    return affordable[-1] if affordable else names[0]
+
+
+def suggest_scratch(choices: Choices, budget: Budget, cost: Cost) -> None:
+    epochs = _scratch_epochs(choices, budget, cost.multiply_adds)
+    choices.suggest(epochs=epochs if choices["time"] else float(max(5, min(100, round(epochs)))))
+    _suggest_augmentation(choices, budget.data, True, crop_area=0.6 if choices["epochs"] < 30 else 0.35)
+    choices.suggest(optimizer="muon", batch_size=_batch_size(budget.data, 256 if budget.gpu else 128), ema=True)
+
+
+def suggest_start_size(choices: Choices, name: str | None) -> None:
+    """Early training from scratch learns nothing that needs the full size."""
+    if not choices["pretrained"] and min(choices["size"]) >= 96 and not (name and has_own_size(name)):
+        choices.suggest(start_size=0.5)
+
+
+def suggest_fine_tuning(choices: Choices, budget: Budget, cost: Cost) -> None:
+    passes = budget.for_fine_tuning(cost.multiply_adds) / (cost.multiply_adds * budget.data.images)
+
+    def affordable_epochs(frozen: int, cached: bool) -> float:
+        trained = cost.trained_share(frozen)
+        if cached and passes > 1 + 2 * trained:
+            return (passes - 1) / max(3 * trained, 0.01)
+        return passes / (1 + 2 * trained)
+
+    # Where the whole network is too slow, train its last half or less: the first stages know general things.
+    wanted = choices.values.get("epochs", _EPOCHS_OF_A_WHOLE_FINE_TUNING)
+    depths = [count for count in range(len(cost.before_stage)) if cost.trained_share(count) <= 0.56]
+    if depths and affordable_epochs(0, False) < wanted < 20 and choices["reparam"] == "none":
+        too_slow = [count for count in depths[:-1] if choices["time"] and affordable_epochs(count, True) < 1.5]
+        choices.suggest(freeze=depths[len(too_slow)])
+
+    frozen = choices["freeze"]
+    epochs = affordable_epochs(frozen, False)
+    if epochs < _EPOCHS_THAT_REPAY_AUGMENTATION:
+        epochs = min(affordable_epochs(frozen, True), _EPOCHS_THAT_REPAY_AUGMENTATION - 1)
+        usual = max(2, min(4, int(epochs)))
+    else:
+        usual = min(_EPOCHS_OF_A_WHOLE_FINE_TUNING, int(epochs))
+    choices.suggest(epochs=min(epochs, most_useful_epochs(True)) if choices["time"] else float(usual))
+
+    augments = choices["epochs"] >= _EPOCHS_THAT_REPAY_AUGMENTATION or not frozen
+    _suggest_augmentation(choices, budget.data, augments, crop_area=0.5)
+    choices.suggest(optimizer="adamw", batch_size=_batch_size(budget.data, 64 if budget.gpu else 32))
+
+
+def suggest_common(choices: Choices, data: Survey) -> None:
+    choices.suggest(weight_decay=0.05, warmup_epochs=round(choices["epochs"] / 10, 3), label_smoothing=0.1)
+    if data.imbalance > _TOLERATED_IMBALANCE:
+        # Just enough that no class is drawn more than three times as often as another.
+        choices.suggest(balance=round(1 - math.log(_TOLERATED_IMBALANCE, data.imbalance), 2))
+
+
+def default_lr(choices: Choices, has_batch_norm: bool) -> float:
+    optimizer, batch_size = choices["optimizer"], choices["batch_size"]
+    # Batch norm makes a network indifferent to the scale of its weights, and so to large steps.
+    gentleness = 1 if has_batch_norm else 0.1
+    if optimizer in ("sgd", "nesterov", "lars"):
+        base = 5.0 if optimizer == "lars" else 0.2
+        return linear_scaling(base * gentleness * (0.5 if choices["pretrained"] else 1), batch_size)
+    if choices["pretrained"]:
+        return 2e-3 * gentleness
+    return (0.01 if optimizer == "muon" else 3e-3) * gentleness
+
+
+def _scratch_epochs(choices: Choices, budget: Budget, image_work: float) -> float:
+    step_share = fmean(phase_costs(choices["size"], choices["start_size"]))
+    epochs = budget.for_scratch(choices["size"], image_work) / (3 * image_work * step_share * budget.data.images)
+    return min(epochs, most_useful_epochs(False))
+
+
+def _work_a_pixel(name: str, budget: Budget) -> float:
+    with torch.device("meta"):
+        return budget.cost(create_model(name), (224, 224)).multiply_adds / 224**2
 
 
 def _shaped(side: int, data: Survey) -> tuple[int, int]:
@@ -36,81 +141,6 @@ def _shaped(side: int, data: Survey) -> tuple[int, int]:
     if 1 / 2 < stretch**2 < 2:
         return side, side
     return max(16, round(side / stretch / 8) * 8), max(16, round(side * stretch / 8) * 8)
-
-
-def has_own_size(name: str) -> bool:
-    return traits(name).sized or name.startswith(("shake", "inception"))
-
-
-def suggest_size(choices: Choices, name: str | None, data: Survey, gpu: bool) -> None:
-    if "size" in choices:
-        return
-    native = round(math.sqrt(data.shape[0] * data.shape[1]))
-    if name and has_own_size(name):
-        choices.suggest(size=traits(name).size)
-    elif not choices["pretrained"] or name is None:
-        choices.suggest(size=_shaped(min(max(native, 16), 160 if gpu else 96), data))
-    else:
-        # Pretrained filters need some room, so small images are enlarged.
-        sides = [side for side in _SIDES if side <= native * (4 if gpu else 2)] or [64]
-        work = _work_a_pixel(name) * data.images * _PASSES_OF_A_SHORT_FINE_TUNING
-        affordable = [side for side in sides if work * side**2 <= _fine_tuning_budget(data, gpu)]
-        choices.suggest(size=_shaped(affordable[0] if affordable else sides[-1], data))
-
-
-def scratch_model(choices: Choices, data: Survey, gpu: bool) -> str:
-    """The widest slim ResNet that the budget lets train for long enough."""
-    size = choices["size"]
-    work = _scratch_budget(data, size, gpu) / (3 * data.images * (40 if gpu else 10))
-    pixels = size[0] * size[1] * (4 if min(size) < 64 else 1)  # With the small stem, as if twice as large.
-    names = [f"slimres{width}" for width in SLIM_WIDTHS]
-    return [names[0], *(name for name in names if _work_a_pixel(name) * pixels <= work)][-1]
-
-
-def _work_a_pixel(name: str) -> float:
-    with torch.device("meta"):
-        return measure(create_model(name), (224, 224)).multiply_adds / 224**2
-
-
-def suggest_fine_tuning(choices: Choices, data: Survey, cost: Cost, gpu: bool) -> None:
-    budget = _fine_tuning_budget(data, gpu)
-    whole_epoch = 3 * cost.multiply_adds * data.images
-    wanted = choices.values.get("epochs", 12)
-    # Where the whole network is too slow, train the last half or less: the first stages know general things.
-    is_slow = wanted * whole_epoch > budget and wanted < 20 and choices["reparam"] == "none"
-    halves = [count for count in range(len(cost.before_stage)) if cost.trained_share(count) <= 0.56]
-    choices.suggest(freeze=halves[0] if is_slow and halves else 0)
-
-    trained = cost.trained_share(choices["freeze"])
-    augmented_epochs = budget / (whole_epoch * (trained + (1 - trained) / 3))
-    if augmented_epochs >= _EPOCHS_THAT_REPAY_AUGMENTATION:
-        choices.suggest(epochs=float(min(wanted, int(augmented_epochs))))
-    plain_epochs = (budget / whole_epoch - 1 / 3) / trained
-    choices.suggest(epochs=float(max(2, min(4, int(plain_epochs)))))
-
-    augments = choices["epochs"] >= _EPOCHS_THAT_REPAY_AUGMENTATION or not choices["freeze"]
-    _suggest_augmentation(choices, data, augments, crop_area=0.5)
-    choices.suggest(
-        optimizer="adamw",
-        batch_size=_batch_size(data, 64 if gpu else 32),
-        weight_decay=0.05,
-        warmup_epochs=choices["epochs"] / 10,
-        label_smoothing=0.1,
-    )
-
-
-def suggest_scratch(choices: Choices, data: Survey, cost: Cost, gpu: bool) -> None:
-    affordable = _scratch_budget(data, choices["size"], gpu) / (3 * cost.multiply_adds * data.images)
-    choices.suggest(epochs=float(max(5, min(100, round(affordable)))))
-    _suggest_augmentation(choices, data, True, crop_area=0.6 if choices["epochs"] < 30 else 0.35)
-    choices.suggest(
-        optimizer="muon",
-        batch_size=_batch_size(data, 256 if gpu else 128),
-        weight_decay=0.05,
-        warmup_epochs=choices["epochs"] / 10,
-        label_smoothing=0.1,
-        ema=True,
-    )
 
 
 def _batch_size(data: Survey, most: int) -> int:
@@ -135,21 +165,3 @@ def _suggest_augmentation(choices: Choices, data: Survey, augments: bool, crop_a
     choices.suggest(resize="crop" if takes_parts or "crop_fraction" in given else "squash")
     if choices["resize"] == "crop":
         choices.suggest(crop_fraction=0.95 if takes_parts else 1.0)
-
-
-def suggest_balance(choices: Choices, data: Survey) -> None:
-    """Just enough that no class is drawn more than three times as often as another."""
-    if data.imbalance > _TOLERATED_IMBALANCE:
-        choices.suggest(balance=round(1 - math.log(_TOLERATED_IMBALANCE, data.imbalance), 2))
-
-
-def default_lr(choices: Choices, has_batch_norm: bool) -> float:
-    optimizer, batch_size = choices["optimizer"], choices["batch_size"]
-    # Batch norm makes a network indifferent to the scale of its weights, and so to large steps.
-    gentleness = 1 if has_batch_norm else 0.1
-    if optimizer in ("sgd", "nesterov", "lars"):
-        base = 5.0 if optimizer == "lars" else 0.2
-        return linear_scaling(base * gentleness * (0.5 if choices["pretrained"] else 1), batch_size)
-    if choices["pretrained"]:
-        return 2e-3 * gentleness
-    return (0.01 if optimizer == "muon" else 3e-3) * gentleness

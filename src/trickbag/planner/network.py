@@ -1,6 +1,5 @@
 """Build the network that a run starts with."""
 
-import logging
 from dataclasses import replace
 from typing import Any
 
@@ -36,18 +35,14 @@ def build_network(
         if not known.sized and shrink_stem(model):
             choices.suggest(small_stem=True)
         else:
-            choices.force(
-                "small_stem", False, f"the stem of {name} has no halving to spare", overridden_by="model"
-            )
+            choices.force("small_stem", False, f"the stem of {name} has no halving to spare", overridden_by="model")
 
     kept_rows = 0
     if start:
         model = add_branches(model, blueprint.reparam)
         kept_rows = start.load_into(model, name, classes)
     if blueprint.reparam != "none":
-        choices.force(
-            "reparam", blueprint.reparam, "the weights have their own branches", overridden_by="model"
-        )
+        choices.force("reparam", blueprint.reparam, "the weights have their own branches", overridden_by="model")
     else:
         _initialize(choices, name, model)
         model = add_branches(model, choices["reparam"], fresh=not choices["pretrained"])
@@ -59,10 +54,12 @@ def _create(choices: Choices, name: str, class_count: int, download: bool) -> nn
     def create(**arguments: Any) -> nn.Module:
         try:
             return create_model(name, class_count, size=choices["size"], **arguments)
+        except InputError:
+            raise
         except (ValueError, AssertionError) as error:
             raise InputError(f"{name} cannot be built at {spell('size', choices['size'])}: {error}") from None
 
-    arguments = {}
+    arguments: dict[str, Any] = {}
     if rate := choices["stochastic_depth"]:
         try:
             dropped = [module for module in create(drop_path_rate=rate).modules() if _drops_paths(module)]
@@ -71,23 +68,9 @@ def _create(choices: Choices, name: str, class_count: int, download: bool) -> nn
         if dropped:
             arguments["drop_path_rate"] = rate
         else:
-            choices.force(
-                "stochastic_depth", 0.0, f"{name} has no branches that can be dropped", overridden_by="model"
-            )
+            choices.force("stochastic_depth", 0.0, f"{name} has no branches that can be dropped", overridden_by="model")
         torch.manual_seed(torch_seed(choices["seed"], "weights"))
-    if not download:
-        return create(**arguments)
-    # The hub's client logs each retry and the missing token; our one message says what matters.
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    try:
-        return create(pretrained=True, **arguments)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"Could not download the pretrained weights of {name} ({type(error).__name__}). Check the network "
-            "connection, give a local file with --weights, or train from scratch with --no-pretrained."
-        ) from error
+    return create(pretrained=download, **arguments)
 
 
 def _drops_paths(module: nn.Module) -> bool:
@@ -104,9 +87,7 @@ def _initialize(choices: Choices, name: str, model: nn.Module) -> None:
     elif tricks.zero_gamma(model) or _zeroed_norms(model):
         choices.suggest(zero_gamma=True)
     else:
-        choices.force(
-            "zero_gamma", False, f"{name} has no residual block that ends in a norm", overridden_by="model"
-        )
+        choices.force("zero_gamma", False, f"{name} has no residual block that ends in a norm", overridden_by="model")
     if choices["init"] != "default":
         {"xavier": tricks.xavier_init, "he": tricks.he_init}[choices["init"]](model)
 

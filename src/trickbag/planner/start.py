@@ -57,9 +57,7 @@ def local_start(choices: Choices) -> Start | None:
         raise InputError(f"--model takes a name or a run folder. Give this file as --weights {model}.")
     # A bare word is a network's name, unless a run lies under it.
     if ((model / CONFIG).is_file() and model.name) or (model.is_dir() and choices["model"] != model.name):
-        choices.force(
-            "weights", None, "--model is a run folder, which has its own weights", overridden_by="model"
-        )
+        choices.force("weights", None, "--model is a run folder, which has its own weights", overridden_by="model")
         choices.values["model"] = str(model.resolve())
         described = read_config(model)
         return Start(model.resolve(), read_weights(model / WEIGHTS)[0], *described)
@@ -67,9 +65,7 @@ def local_start(choices: Choices) -> Start | None:
         return None
     path = Path(choices["weights"]).expanduser()
     if path.suffix.lower() != ".safetensors" or not path.is_file():
-        raise InputError(
-            f"--weights needs an existing .safetensors file, and {path} is not one. Pickles are not read."
-        )
+        raise InputError(f"--weights needs an existing .safetensors file, and {path} is not one. Pickles are not read.")
     choices.values["weights"] = str(path.resolve())
     tensors, header = read_weights(path)
     if header is None and "model" not in choices.given:

@@ -14,9 +14,11 @@ _HEADERS_READ = 200
 @dataclass(frozen=True)
 class Survey:
     images: int  # That will be trained on, near enough.
+    scored_images: int
     classes: list[str]
     imbalance: float  # The largest class over the smallest.
     shape: tuple[int, int]  # The median height and width.
+    examples: list[str]
 
     @property
     def is_small(self) -> bool:
@@ -26,10 +28,14 @@ class Survey:
 def survey(index: Index, val_fraction: float) -> Survey:
     pool = training_pool(index)
     sizes = Counter(sample.label for sample in pool).values()
-    spread = pool[:: max(1, len(pool) // _HEADERS_READ)]
-    shapes = [shape for sample in spread if (shape := upright_size(sample.path))] or [(224, 224)]
-    heights, widths = zip(*shapes, strict=True)
+    examples = [sample.path for sample in pool[:: max(1, len(pool) // _HEADERS_READ)]]
+    heights, widths = zip(*list(filter(None, map(upright_size, examples))) or [(224, 224)], strict=True)
     images = len(pool) if has_validation(index) else round(len(pool) * (1 - val_fraction))
     return Survey(
-        max(2, images), index.classes, max(sizes) / min(sizes), (median_low(heights), median_low(widths))
+        images=max(2, images),
+        scored_images=len(index.samples) - images,
+        classes=index.classes,
+        imbalance=max(sizes) / min(sizes),
+        shape=(median_low(heights), median_low(widths)),
+        examples=examples,
     )

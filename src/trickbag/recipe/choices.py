@@ -26,6 +26,14 @@ class Choices:
         self.given = from_file | self.options
         self.values = self.preset | self.given
         self.notes: list[str] = []
+        if self["time"] and "epochs" in self.options and "time" not in self.options:
+            self.force("time", None, "--epochs sets the run's length", overridden_by="epochs")
+        for length in ("time", "epochs"):
+            if length in self.options or self["time"]:
+                self.force("pace", None, "the run has a length of its own", overridden_by=length)
+        if self["time"]:
+            self.force("epochs", None, "--time sets the run's length", overridden_by="time")
+            del self.values["epochs"]
 
     def __getitem__(self, name: str) -> Any:
         return self.values.get(name, getattr(_PLAIN, name))
@@ -68,7 +76,6 @@ def _open(recipe: str | os.PathLike[str] | None) -> tuple[dict[str, Any], dict[s
     path = path / "recipe.toml" if path.is_dir() else path
     if not path.is_file():
         raise InputError(
-            f"The recipe {name} is neither a TOML file nor one of {', '.join(PRESETS)}."
-            + did_you_mean(name, PRESETS)
+            f"The recipe {name} is neither a TOML file nor one of {', '.join(PRESETS)}." + did_you_mean(name, PRESETS)
         )
     return {}, read_recipe(path)

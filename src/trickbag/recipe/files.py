@@ -19,9 +19,7 @@ def read_recipe(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise InputError(
-            f'{path} is not valid TOML: {error}. Write lines like lr = 0.1 or size = "64x96".'
-        ) from None
+        raise InputError(f'{path} is not valid TOML: {error}. Write lines like lr = 0.1 or size = "64x96".') from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -52,4 +50,6 @@ def write_recipe(recipe: Recipe, path: Path) -> None:
     table |= {name.replace("_", "-"): value for name, value in asdict(recipe).items() if value is not None}
     height, width = recipe.size
     table["size"] = height if height == width else f"{height}x{width}"
+    if recipe.pace:
+        table["pace"] = " ".join(map(str, recipe.pace))
     path.write_text(tomli_w.dumps(table), encoding="utf-8")

@@ -8,6 +8,7 @@ from numbers import Integral, Real
 from typing import Any
 
 SMALLEST_SIDE, LARGEST_SIDE = 8, 4096
+PHASES = 100
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,9 @@ def _real(value: Any) -> float:
 
 
 def _integer(value: Any) -> int:
-    if isinstance(value, Integral) and not isinstance(value, bool):
-        return int(value)
-    if isinstance(value, str) and value.strip().isdecimal():
-        return int(value)
-    _require(_real(value).is_integer())
-    return int(_real(value))
+    # Not "1.000": that is a thousand to some.
+    _require(isinstance(value, str | Integral) and not isinstance(value, bool))
+    return int(value)
 
 
 def whole(low: int, high: int = 2**63 - 1) -> Kind:
@@ -95,10 +93,27 @@ def _device(value: Any) -> str:
     return name
 
 
+def _seconds(value: Any) -> float:
+    if not isinstance(value, str):
+        return number("(0, inf)").parse(value)
+    part = r"\s*(\d+(?:\.\d+)?)\s*(h|min|m|s)\s*"
+    _require(bool(re.fullmatch(f"(?:{part})+", value.lower())))
+    units = {"h": 3600, "min": 60, "m": 60, "s": 1}
+    return _seconds(sum(float(amount) * units[unit] for amount, unit in re.findall(part, value.lower())))
+
+
+def _pace(value: Any) -> tuple[int, ...]:
+    counts = tuple(map(whole(0).parse, value.split() if isinstance(value, str) else value))
+    _require(len(counts) == PHASES and sum(counts) > 0)
+    return counts
+
+
 def text(placeholder: str) -> Kind:
     return Kind(placeholder, "a name or a path", _text)
 
 
 SWITCH = Kind("", "true or false", _switch)
 SIZE = Kind("PX|HxW", f"a side or HEIGHTxWIDTH, each from {SMALLEST_SIDE} to {LARGEST_SIDE} pixels", _size)
+DURATION = Kind("45s|10m|2h", "a duration with its unit, such as 45s, 10m or 1h30m", _seconds)
+PACE = Kind("COUNTS", f"{PHASES} step counts, as a run with --time records them", _pace)
 DEVICE = Kind("DEVICE", "auto, cpu, mps, cuda or cuda:N", _device)

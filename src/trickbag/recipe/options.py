@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ..errors import InputError, did_you_mean
-from .kinds import DEVICE, SIZE, SWITCH, Kind, choice, number, text, whole
+from .kinds import DEVICE, DURATION, PACE, SIZE, SWITCH, Kind, choice, number, text, whole
 
 NETWORK, INPUT, OPTIMISATION = "network", "input", "optimisation"
 REGULARISATION, AUGMENTATION, MACHINE = "regularisation", "augmentation", "machine"
@@ -47,15 +47,17 @@ class Recipe:
     crop_fraction: float | None = _option(
         1.0, INPUT, number("[0.1, 1]"), "The share of the short side that prediction's centre crop keeps."
     )
-    start_size: float = _option(
-        1.0, INPUT, number("[0.1, 1]"), "The share of the size that training starts at."
-    )
+    start_size: float = _option(1.0, INPUT, number("[0.1, 1]"), "The share of the size that training starts at.")
     val_fraction: float | None = _option(
         0.2, INPUT, number("(0, 1)"), "The share held out when the data has no validation split."
     )
     balance: float = _option(0.0, INPUT, number("[0, 1]"), "Draw rare classes more often; 1 evens them out.")
 
     epochs: float = _option(1.0, OPTIMISATION, number("(0, 1000000]"), "Passes over the training images.")
+    time: float | None = _option(None, OPTIMISATION, DURATION, "A budget for the whole command, in place of epochs.")
+    pace: tuple[int, ...] | None = _option(
+        None, OPTIMISATION, PACE, "The steps in each hundredth of the schedule; replays a run with --time."
+    )
     batch_size: int = _option(128, OPTIMISATION, whole(2), "Images in each update of the weights.")
     accumulate: int = _option(1, OPTIMISATION, whole(1), "Run each batch in this many parts, to save memory.")
     optimizer: str = _option(
@@ -82,9 +84,7 @@ class Recipe:
         0.0, REGULARISATION, number("[0, 1)"), "The drop probability of the last residual branch."
     )
     teacher: str | None = _option(None, REGULARISATION, text("RUN"), "A run folder to distil from.")
-    temperature: float | None = _option(
-        4.0, REGULARISATION, number("(0, inf)"), "Distillation's temperature."
-    )
+    temperature: float | None = _option(4.0, REGULARISATION, number("(0, inf)"), "Distillation's temperature.")
     shake_forward: str | None = _option(
         "shake", REGULARISATION, choice("shake", "even"), "Shake-Shake's blend in the forward pass."
     )
@@ -101,30 +101,22 @@ class Recipe:
     crop_area: float | None = _option(
         1.0, AUGMENTATION, number("(0, 1]"), "The least share of an image that a random crop keeps."
     )
-    shift: float | None = _option(
-        0.0, AUGMENTATION, number("[0, 1)"), "Move crops by up to this share of a side."
-    )
+    shift: float | None = _option(0.0, AUGMENTATION, number("[0, 1)"), "Move crops by up to this share of a side.")
     color_jitter: float = _option(
         0.0, AUGMENTATION, number("[0, 1]"), "Vary brightness, contrast and saturation by up to this share."
     )
     pca_noise: float = _option(0.0, AUGMENTATION, number("[0, inf)"), "The deviation of lighting noise.")
     trivial_augment: bool = _option(False, AUGMENTATION, SWITCH, "One random operation on each image.")
-    random_erasing: float = _option(
-        0.0, AUGMENTATION, number("[0, 1]"), "The probability of painting out a box."
-    )
+    random_erasing: float = _option(0.0, AUGMENTATION, number("[0, 1]"), "The probability of painting out a box.")
 
     device: str = _option("cpu", MACHINE, DEVICE, "auto, cpu, mps, cuda or cuda:N.")
     precision: str = _option(
         "float32", MACHINE, choice("float32", "bfloat16", "float16"), "The type that training computes in."
     )
     cache_features: bool = _option(False, MACHINE, SWITCH, "Compute the frozen stages' output only once.")
-    validate_every: int = _option(
-        0, MACHINE, whole(0), "Epochs between scores in the history; 0 is at the end."
-    )
-
-    @property
-    def mixes(self) -> bool:
-        return self.mixup > 0 or self.cutmix > 0
+    winograd: bool = _option(False, MACHINE, SWITCH, "Fewer multiplications in 3x3 convs, in float32 on a CPU.")
+    compile: bool = _option(False, MACHINE, SWITCH, "Compile the network; on CUDA, into CUDA graphs.")
+    validate_every: int = _option(0, MACHINE, whole(0), "Epochs between scores in the history; 0 is at the end.")
 
 
 OPTIONS: dict[str, Option] = {entry.name: entry.metadata["option"] for entry in fields(Recipe)}
@@ -138,6 +130,10 @@ def spell(name: str, value: Any) -> str:
     """An option with its value, as typed in a shell."""
     if isinstance(value, bool):
         return flag(name if value else f"no_{name}")
+    if name == "pace":
+        return flag(name)
+    if name == "time":
+        return f"--time {value:g}s"
     if isinstance(value, tuple):
         value = value[0] if value[0] == value[1] else f"{value[0]}x{value[1]}"
     return f"{flag(name)} {value:g}" if isinstance(value, float) else f"{flag(name)} {value}"

@@ -62,8 +62,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "epochs": 200.0,
         "temperature": 20.0,
     },
-    "repvgg": _IMAGENET
-    | {"model": "repvgg_a0", "optimizer": "sgd", "schedule": "cosine", "bias_decay": False},
+    "repvgg": _IMAGENET | {"model": "repvgg_a0", "optimizer": "sgd", "schedule": "cosine", "bias_decay": False},
     "shake-shake": _AS_IN_A_PAPER
     | {
         "model": "shake26_2x32d",

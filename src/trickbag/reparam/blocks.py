@@ -17,9 +17,7 @@ def _pair(value: Pair) -> tuple[int, int]:
 class Branch(nn.Module):
     """A convolution, then batch norm if `norm`. Negative padding crops the input."""
 
-    def __init__(
-        self, block: "BranchBlock", kernel_size: tuple[int, int], norm: bool, bias: bool = False
-    ) -> None:
+    def __init__(self, block: "BranchBlock", kernel_size: tuple[int, int], norm: bool, bias: bool = False) -> None:
         super().__init__()
         # A smaller kernel needs less padding to stay centred on the block's window.
         axes = zip(block.padding, block.kernel_size, kernel_size, block.dilation, strict=True)

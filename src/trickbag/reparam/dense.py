@@ -69,9 +69,7 @@ def fold_before(node: Node, reasons: Reasons) -> bool:
     def weights() -> Weights:
         (matrix, bias), (kernel, conv_bias) = dense.weights(), conv.weights()
         rows = matrix.reshape(-1, *outputs)
-        _, pull_back = torch.func.vjp(
-            lambda x: _convolve(x, kernel, conv), rows.new_zeros(len(rows), *inputs)
-        )[:2]
+        _, pull_back = torch.func.vjp(lambda x: _convolve(x, kernel, conv), rows.new_zeros(len(rows), *inputs))[:2]
         carried = None if conv_bias is None else rows.flatten(2).sum(2) @ conv_bias
         return pull_back(rows)[0].flatten(1), total(bias, carried)
 
@@ -160,9 +158,7 @@ def _pin_map(before: Node, source: Node, conv: Conv, host: Node) -> None:
 
 
 def _convolve(maps: Tensor, kernel: Tensor, conv: Conv, groups: int | None = None) -> Tensor:
-    padded = functional.pad(
-        maps, conv.padding, "constant" if conv.padding_mode == "zeros" else conv.padding_mode
-    )
+    padded = functional.pad(maps, conv.padding, "constant" if conv.padding_mode == "zeros" else conv.padding_mode)
     strides, dilations = [w.stride for w in conv.windows], [w.dilation for w in conv.windows]
     convolve = getattr(functional, f"conv{len(conv.windows)}d")
     return convolve(padded, kernel, None, strides, 0, dilations, groups or conv.groups)

@@ -53,9 +53,7 @@ def _block_for(conv: nn.Conv2d, norm: Norm | None, kind: type[BranchBlock]) -> B
     options: dict[str, Any] = {
         name: getattr(conv, name) for name in ("kernel_size", "stride", "dilation", "groups", "padding_mode")
     }
-    options["padding"] = (
-        {"same": None, "valid": 0}[conv.padding] if isinstance(conv.padding, str) else conv.padding
-    )
+    options["padding"] = {"same": None, "valid": 0}[conv.padding] if isinstance(conv.padding, str) else conv.padding
     if kind is QARepVGGBlock:
         options["outer_norm"] = False  # the network's own batch norm plays that part
     with torch.device("meta" if conv.weight.is_meta else "cpu"):

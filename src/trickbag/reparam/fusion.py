@@ -30,9 +30,7 @@ def fuse(model: nn.Module, example_input: Tensor | Sequence[Tensor]) -> nn.Modul
     return fuse_with_report(model, example_input)[0]
 
 
-def fuse_with_report(
-    model: nn.Module, example_input: Tensor | Sequence[Tensor]
-) -> tuple[nn.Module, FusionReport]:
+def fuse_with_report(model: nn.Module, example_input: Tensor | Sequence[Tensor]) -> tuple[nn.Module, FusionReport]:
     """As `fuse`, with an account of what was merged, and what was left and why."""
     given = list(example_input) if isinstance(example_input, tuple | list) else [example_input]
     if not isinstance(model, nn.Module) or not given or not all(isinstance(x, Tensor) for x in given):

@@ -104,12 +104,7 @@ def _only_moves_values(node: Node) -> bool:
     """Whether a scale of single numbers would commute with this node."""
     moves = op_name(node) in RESHAPES or axis_order(node) or _averaged_axes(node)
     source = node.args[0] if node.args else None
-    return (
-        bool(moves)
-        and isinstance(source, Node)
-        and source.op != "get_attr"
-        and not facts(node).reads_overwritten
-    )
+    return bool(moves) and isinstance(source, Node) and source.op != "get_attr" and not facts(node).reads_overwritten
 
 
 def _carry(origin: Node, scale: Scale, path: list[Node], axis: int, upstream: bool) -> tuple[Scale, Edits]:

@@ -222,9 +222,7 @@ def _average_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Conv | None:
-    axes = zip(
-        _each(kernel_size, dims), _each(stride or kernel_size, dims), _each(padding, dims), strict=True
-    )
+    axes = zip(_each(kernel_size, dims), _each(stride or kernel_size, dims), _each(padding, dims), strict=True)
     windows = [Window(size, step, 1, side, side) for size, step, side in axes]
     if ceil_mode and any(window.stride > 1 for window in windows):
         raise NotExact("with ceil_mode its last window depends on the input's size")

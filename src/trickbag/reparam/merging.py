@@ -70,9 +70,7 @@ def collapse(root: Node, reasons: Reasons) -> bool:
         return False
     shape = facts(root).shape
     joints: list[Node] = []
-    terms = [
-        list(_routes(term, root, reasons)) for term in _terms(Route(root, Scale.by(1), ()), root, joints)
-    ]
+    terms = [list(_routes(term, root, reasons)) for term in _terms(Route(root, Scale.by(1), ()), root, joints)]
     plan = [min(reversed(routes), key=lambda route: route.net_cost(shape)) for routes in terms]
     parallel = _best_parallel_merge(terms, plan, shape, reasons)
     if parallel:

@@ -14,9 +14,7 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 def eligible_convs(model: nn.Module) -> dict[nn.Conv2d, Norm | None]:
     """Each eligible convolution, with the batch norm that alone reads its output, if one provably does."""
-    expanded = {
-        part for block in model.modules() if isinstance(block, BranchBlock) for part in block.modules()
-    }
+    expanded = {part for block in model.modules() if isinstance(block, BranchBlock) for part in block.modules()}
     holders = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
     places = Counter(module for _, module in model.named_modules(remove_duplicate=False))
     found: dict[nn.Conv2d, Norm | None] = {

@@ -42,9 +42,7 @@ def trace(model: nn.Module, inputs: Sequence[Tensor]) -> Graph:
     tracer = _Tracer(next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0)))
     for path, module in model.named_modules():
         if isinstance(module, torch.jit.ScriptModule):
-            raise ReparamError(
-                f"Cannot trace {path or 'the model'}: it is TorchScript. Use its Python original."
-            )
+            raise ReparamError(f"Cannot trace {path or 'the model'}: it is TorchScript. Use its Python original.")
         tracer.follow(module, path)
     inputs = [tensor.clone() for tensor in inputs]
     for name, tensor in zip(_input_names(model, len(inputs)), inputs, strict=True):
@@ -273,10 +271,6 @@ class _Tracer(TorchFunctionMode):
         rank = len(facts(source).shape)
         if any(isinstance(sections, tuple | list) for sections in split.args[1:2]):
             return
-        if (
-            len(split.all_input_nodes) == 1
-            and isinstance(axis, int)
-            and axis % rank - rank in facts(source).fixed
-        ):
+        if len(split.all_input_nodes) == 1 and isinstance(axis, int) and axis % rank - rank in facts(source).fixed:
             return
         self.pin(traced_number(count, self.graph.call_method("__len__", (split,)), self))

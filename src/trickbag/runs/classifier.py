@@ -19,7 +19,7 @@ from ..errors import InputError
 from .card import Card, Seen
 from .metrics import softmax
 
-_PIXELS_A_BATCH = 400_000  # Small batches stay in the CPU's cache, and are faster for it.
+_PIXELS_A_BATCH = 800_000  # Small batches stay in the CPU's cache, and are faster for it.
 
 
 class Classifier(ABC):
@@ -43,7 +43,6 @@ class Classifier(ABC):
         """A chance to do work that only a job of this size repays."""
 
     def logits(self, views: Iterable[np.ndarray], count: int, title: str) -> np.ndarray:
-        self.prepare_for(count)
         rows = [np.zeros((0, len(self.classes)), dtype=np.float32)]
         with progress(title) as update:
             for number, batch in enumerate(batched(views, self.card.preprocess.size, self.pixels_a_batch), 1):
@@ -58,13 +57,12 @@ class Classifier(ABC):
         image that was asked for by itself is an error, so results always line up with a list of images.
         """
         sources, asked_for = _expand(images)
+        self.prepare_for(len(sources))
         paths: list[str | None] = []
         unreadable: list[str] = []
 
         def views() -> Iterator[np.ndarray]:
-            for source, asked, picture in zip(
-                sources, asked_for, self.card.preprocess.read(sources), strict=True
-            ):
+            for source, asked, picture in zip(sources, asked_for, self.card.preprocess.read(sources), strict=True):
                 if not isinstance(picture, Unreadable):
                     paths.append(source if isinstance(source, str) else None)
                     yield picture.pixels
@@ -88,9 +86,7 @@ class Classifier(ABC):
         ]
 
 
-def batched(
-    views: Iterable[np.ndarray], size: Sequence[int], pixels: int = _PIXELS_A_BATCH
-) -> Iterator[np.ndarray]:
+def batched(views: Iterable[np.ndarray], size: Sequence[int], pixels: int = _PIXELS_A_BATCH) -> Iterator[np.ndarray]:
     remaining = iter(views)
     while batch := list(islice(remaining, max(1, pixels // (size[0] * size[1])))):
         yield np.stack(batch)

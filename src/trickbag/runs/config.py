@@ -37,11 +37,7 @@ def _for_timm(model: nn.Module, blueprint: Blueprint, card: Card) -> dict[str, A
         "label_names": card.classes,
         "model_args": timm_arguments(blueprint.name, size) if timm_name(blueprint.name) else {},
         "pretrained_cfg": {
-            **{
-                key: inherited[key]
-                for key in ("first_conv", "classifier", "fixed_input_size")
-                if key in inherited
-            },
+            **{key: inherited[key] for key in ("first_conv", "classifier", "fixed_input_size") if key in inherited},
             "num_classes": len(card.classes),
             "input_size": [3, *size],
             "interpolation": "bilinear",
@@ -56,9 +52,7 @@ def _for_timm(model: nn.Module, blueprint: Blueprint, card: Card) -> dict[str, A
 def read_config(folder: Path) -> tuple[Blueprint, Card]:
     if not (folder / CONFIG).exists():
         state = "an unfinished run" if (folder / RECIPE).exists() else "not a run folder"
-        raise InputError(
-            f"{folder} is {state}: it has no {CONFIG}. Give a folder that `trickbag train` finished."
-        )
+        raise InputError(f"{folder} is {state}: it has no {CONFIG}. Give a folder that `trickbag train` finished.")
     with reading(folder / CONFIG):
         return _parse(json.loads((folder / CONFIG).read_text())[_KEY], folder)
 

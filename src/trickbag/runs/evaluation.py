@@ -45,9 +45,7 @@ def score(model: Classifier, index: Index, split: str | None = None) -> dict[str
     logits = model.logits(views(), min(len(samples), len(wanted or samples)), "Scoring")
     report_unreadable(unreadable)
     if not labels:
-        raise InputError(
-            f"{index.root} has no readable image in a {name} split. --split all scores every image."
-        )
+        raise InputError(f"{index.root} has no readable image in a {name} split. --split all scores every image.")
     return scores(logits, np.array(labels)) | {
         "split": name,
         "trained_on": model.seen.count_trained(digests),

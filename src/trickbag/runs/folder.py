@@ -21,16 +21,12 @@ def new_run_folder(out: str | os.PathLike[str] | None, index: Index) -> Iterator
     wanted = _numbered(index) if out is None else [Path(out).expanduser()]
     for folder in wanted:
         if folder.resolve().is_relative_to(index.root.resolve()):
-            raise InputError(
-                f"{folder} lies in the data folder, which is never written to. Choose another --out."
-            )
+            raise InputError(f"{folder} lies in the data folder, which is never written to. Choose another --out.")
         made = [path for path in (folder, *folder.parents) if not path.exists()]
         if _claim(folder):
             break
     else:
-        raise InputError(
-            f"{folder} already exists, and is never overwritten. Choose another --out, or delete it."
-        )
+        raise InputError(f"{folder} already exists, and is never overwritten. Choose another --out, or delete it.")
     try:
         yield folder
     except BaseException:

@@ -18,9 +18,7 @@ def wilson_interval(right: int, total: int) -> tuple[float, float]:
     """The 95% interval of an accuracy measured on `total` images."""
     centre = right + _Z_95**2 / 2
     half = _Z_95 * math.sqrt(right * (total - right) / total + _Z_95**2 / 4)
-    return max(0.0, 100 * (centre - half) / (total + _Z_95**2)), min(
-        100.0, 100 * (centre + half) / (total + _Z_95**2)
-    )
+    return max(0.0, 100 * (centre - half) / (total + _Z_95**2)), min(100.0, 100 * (centre + half) / (total + _Z_95**2))
 
 
 def scores(logits: np.ndarray, labels: np.ndarray) -> dict[str, Any]:

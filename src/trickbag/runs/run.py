@@ -9,16 +9,23 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..console import note
 from ..formats import check_version
+from ..models.anatomy import batch_norms, measure
 from ..models.blueprint import Blueprint, Normalize
 from ..recipe import Recipe, read_recipe
+from ..reparam import ReparamError, fuse
 from ..training.hardware import find_hardware
+from ..tricks import winograd
 from .card import Card, Seen
 from .classifier import Classifier
 from .config import read_config, read_weights
 from .folder import METRICS, RECIPE, SPLIT, WEIGHTS, reading
 
 _PIXELS_A_GPU_BATCH = 6_000_000
+_FEWEST_IMAGES_TO_FUSE_FOR = 32
+_MULTIPLY_ADDS_A_SECOND = 7e10  # Of two CPU cores.
+_SECONDS_TO_TRACE_A_LAYER = 0.03
 
 
 class Run(Classifier):
@@ -26,6 +33,7 @@ class Run(Classifier):
 
     def __init__(self, path: Path, model: nn.Module, blueprint: Blueprint, card: Card) -> None:
         self.path, self.model, self.blueprint, self.card = path, model, blueprint, card
+        self._fused: nn.Module | None = None
         if self.device.type != "cpu":
             self.pixels_a_batch = _PIXELS_A_GPU_BATCH
 
@@ -65,11 +73,36 @@ class Run(Classifier):
     def seen(self) -> Seen:
         return read_seen(self.path)
 
+    def fused(self) -> nn.Module:
+        """A copy of the network with its linear stretches merged; the network itself if it cannot be traced."""
+        try:
+            return fuse(self.model, torch.zeros(2, 3, *self.card.preprocess.size, device=self.device))
+        except ReparamError as error:
+            note(f"The network stays unfused. {error}")
+            return self.model
+
+    def prepare_for(self, image_count: int) -> None:
+        if self._fused is None and self._fusing_repays(image_count):
+            self._fused = find_hardware(str(self.device)).place(self.fused())
+
+    def _fusing_repays(self, image_count: int) -> bool:
+        """Tracing takes time by the layer, and saves a share of each image's."""
+        norms = len(batch_norms(self.model))
+        if not norms or image_count < _FEWEST_IMAGES_TO_FUSE_FOR:
+            return False
+        convs = sum(isinstance(module, nn.Conv2d) for module in self.model.modules())
+        saved_share = 0.3 if norms > convs or self.blueprint.reparam != "none" else 0.08
+        speed = _MULTIPLY_ADDS_A_SECOND * (1 if self.device.type == "cpu" else 50)
+        seconds = image_count * measure(self.model, self.card.preprocess.size).multiply_adds / speed
+        return seconds * saved_share > _SECONDS_TO_TRACE_A_LAYER * (norms + convs) + 1
+
     @torch.no_grad()
     def forward(self, views: np.ndarray) -> np.ndarray:
         # Always float32, so that a score does not depend on the hardware's number types.
         images = torch.from_numpy(views).to(self.device).permute(0, 3, 1, 2) / 255
-        logits = self.model.eval()(Normalize(self.blueprint).to(self.device)(images))
+        network = self._fused or self.model.eval()
+        with winograd(network):
+            logits = network(Normalize(self.blueprint).to(self.device)(images))
         return (logits / self.card.temperature).cpu().numpy()
 
 

@@ -12,16 +12,19 @@ from torch.nn import functional as F
 from .. import tricks
 from ..console import progress
 from ..data.batches import Batches
+from ..deadline import Deadline
 from ..models.anatomy import heads, stages
 from ..models.blueprint import Blueprint, Normalize
 from ..randomness import stream
 from ..recipe import Recipe
+from ..training.compiled import Compiled
+from ..training.guards import SETTLING_STEPS
 from ..training.hardware import Hardware
 from .teacher import Teacher
 
 _HEAD_FIT_IMAGES = 2048
 _HEAD_FIT_IMAGES_A_CLASS = 10
-_CPU_PIXELS_A_PASS = 400_000
+_CPU_PIXELS_A_PASS = 800_000
 
 
 class Classify:
@@ -33,7 +36,9 @@ class Classify:
         recipe: Recipe,
         hardware: Hardware,
         teacher: Teacher | None = None,
+        deadline: Deadline | None = None,
     ) -> None:
+        self.deadline = deadline
         self.model, self.batches, self.recipe, self.hardware, self.teacher = (
             model,
             batches,
@@ -45,13 +50,12 @@ class Classify:
         self.normalize = Normalize(blueprint).to(hardware.device)
         self.frozen = tricks.freeze(model, stages(model)[recipe.freeze - 1]) if recipe.freeze else []
         self.network = model  # The part that runs in a step.
-        self.features: Tensor | None = (
-            None  # The frozen part's output for each image, then for each mirrored.
-        )
+        self.features: Tensor | None = None  # The frozen part's output for each image, then for each mirrored.
         if recipe.cache_features:
             self._cache_features()
         if recipe.fit_head:
             self._fit_head()
+        self.compiled = Compiled(self.network, hardware.device.type == "cuda") if recipe.compile else None
 
     def enter_training_mode(self) -> None:
         self.model.train()
@@ -63,26 +67,23 @@ class Classify:
         if self.features is not None:
             chosen, flips = self.batches.draw(step)
             return self._cached(chosen, flips), self.batches.targets(chosen)
-        return self.batches.augmented(
-            step, tricks.progressive_size(progress, self.recipe.size, self.recipe.start_size)
-        )
+        return self.batches.augmented(step, tricks.progressive_size(progress, self.recipe.size, self.recipe.start_size))
 
     def loss(self, batch: tuple[Tensor, ...], step: int, part: int) -> Tensor:
         inputs, targets = batch
         with ExitStack() as hooks:
             if self.recipe.dropout:
                 rng = stream(self.recipe.seed, f"dropout {part}", step)
-                hooks.enter_context(
-                    self._before_head(lambda x: tricks.dropout(x, self.recipe.dropout, rng=rng))
-                )
-            logits = self.network(inputs if self.features is not None else self._input(inputs)).float()
+                hooks.enter_context(self._before_head(lambda x: tricks.dropout(x, self.recipe.dropout, rng=rng)))
+            # Batch norm's momentum changes in the first steps, and each change would compile anew.
+            network = self.compiled if self.compiled and step >= SETTLING_STEPS else self.network
+            logits = network(inputs if self.features is not None else self._input(inputs)).float()
         if self.teacher and self.recipe.temperature:
             return tricks.distillation_loss(logits, self.teacher(inputs), targets, self.recipe.temperature)
         return F.cross_entropy(logits, targets)
 
     def _input(self, images: Tensor) -> Tensor:
-        images = self.normalize(images)
-        return images.contiguous() if images.is_mps else images
+        return self.normalize(images).contiguous(memory_format=self.hardware.memory_format)
 
     def _cached(self, chosen: np.ndarray, flips: np.ndarray) -> Tensor:
         assert self.features is not None
@@ -103,7 +104,11 @@ class Classify:
         group = group if self.hardware.is_gpu else max(1, _CPU_PIXELS_A_PASS // (height * width))
         self.model.eval()
         self.network.eval()
-        with torch.no_grad(), self.hardware.autocast(self.recipe.precision), progress(title) as update:
+        with (
+            torch.no_grad(),
+            self.hardware.autocast(self.recipe.precision),
+            progress(title, self.deadline) as update,
+        ):
             for start in range(0, len(chosen), group):
                 yield chosen[start : start + group]
                 update(min(1, (start + group) / len(chosen)))
@@ -124,14 +129,10 @@ class Classify:
         labels, class_count = self.batches.labels, self.batches.class_count
         quota = max(_HEAD_FIT_IMAGES_A_CLASS, _HEAD_FIT_IMAGES // class_count)
         shuffled = stream(self.recipe.seed, "head fit").permutation(self.image_count)
-        by_class = np.split(
-            shuffled[np.argsort(labels[shuffled], kind="stable")], np.cumsum(np.bincount(labels))
-        )
+        by_class = np.split(shuffled[np.argsort(labels[shuffled], kind="stable")], np.cumsum(np.bincount(labels)))
         chosen = np.concatenate([members[:quota] for members in by_class])
         # Each class counts for as much as it will in training, however many of its images were taken.
-        shares = (np.bincount(labels, self.batches.order.weights) / np.bincount(labels[chosen]))[
-            labels[chosen]
-        ]
+        shares = (np.bincount(labels, self.batches.order.weights) / np.bincount(labels[chosen]))[labels[chosen]]
 
         seen: list[Tensor] = []
         with self._before_head(lambda features: seen.append(features.flatten(1).float())):

@@ -30,9 +30,7 @@ class Teacher:
 
     def introduce(self, val: Split) -> float:
         """Print and return its own score on the student's validation images."""
-        store = cached(
-            [sample.path for sample in val.samples], self.run.card.preprocess, None, "Caching val images"
-        )
+        store = cached([sample.path for sample in val.samples], self.run.card.preprocess, None, "Caching val images")
         logits = self.run.logits(map(store.image, range(len(val))), len(val), "Scoring the teacher")
         top1 = scores(logits[:, self.columns], val.labels(self.classes))["top1"]
         note(f"The teacher scores {top1:.2f}% on the {len(val):,} validation images.")

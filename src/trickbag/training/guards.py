@@ -9,6 +9,7 @@ from torch import nn
 from ..errors import TrainingDiverged
 from ..models.anatomy import batch_norms
 
+SETTLING_STEPS = 10
 _WINDOW = 20
 _BLOW_UP = 100
 
@@ -19,15 +20,13 @@ class NormStatistics:
     def __init__(self, model: nn.Module, fresh: bool) -> None:
         norms = [norm for norm in batch_norms(model) if norm.training]
         self.momenta = {norm: norm.momentum for norm in norms if norm.momentum} if fresh else {}
-        self.buffers = [
-            buffer for norm in norms for buffer in norm.buffers(False) if buffer.is_floating_point()
-        ]
+        self.buffers = [buffer for norm in norms for buffer in norm.buffers(False) if buffer.is_floating_point()]
         self.kept = torch.cat(self.buffers) if self.buffers else torch.zeros(0)
 
     def forget_initial_values(self, step: int) -> None:
         """Average the first batches evenly, or a short run would end with much of its initial 0 and 1."""
         for norm, momentum in self.momenta.items():
-            norm.momentum = max(momentum, 1 / (step + 1))
+            norm.momentum = max(momentum, 1 / (step + 1)) if step < SETTLING_STEPS else momentum
 
     def undo_if_not_finite(self) -> None:
         """Decided on the device, so that the host need not wait for it."""

@@ -3,11 +3,12 @@
 import ctypes
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..errors import InputError
 
@@ -24,6 +25,11 @@ class Hardware:
         return self.device.type != "cpu"
 
     @property
+    def memory_format(self) -> torch.memory_format:
+        # Several of MPS's backward kernels fail on channels-last tensors.
+        return torch.contiguous_format if self.device.type == "mps" else torch.channels_last
+
+    @property
     def activation_memory(self) -> float:
         """The bytes that a step may fill. From the kind of device and not what is free now, so runs repeat."""
         if self.device.type == "cuda":
@@ -32,10 +38,9 @@ class Hardware:
 
     def place(self, model: nn.Module) -> nn.Module:
         model = model.to(self.device)
-        # Several of MPS's backward kernels fail on channels-last tensors.
         for parameter in model.parameters():
-            if parameter.ndim == 4 and self.device.type != "mps":
-                parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+            if parameter.ndim == 4:
+                parameter.data = parameter.data.contiguous(memory_format=self.memory_format)
         return model
 
     def autocast(self, precision: str) -> torch.autocast:
@@ -65,12 +70,31 @@ def find_hardware(name: str = "auto") -> Hardware:
         return Hardware(device, "bfloat16" if native else "float32")
     if device.type == "cuda" and (device.index or 0) < torch.cuda.device_count():
         capability = torch.cuda.get_device_capability(device)[0]
-        return Hardware(
-            device, "bfloat16" if capability >= 8 else "float16" if capability == 7 else "float32"
-        )
+        return Hardware(device, "bfloat16" if capability >= 8 else "float16" if capability == 7 else "float32")
     if device.type == "mps" and torch.backends.mps.is_available():
         return Hardware(device, "float32")
     raise InputError(f"PyTorch finds no {name} device on this machine. Use --device auto or --device cpu.")
+
+
+@contextmanager
+def subsampling_apart(model: nn.Module) -> Iterator[None]:
+    """Run each strided 1x1 conv on few channels, such as RepVGG's first, as a slice and a plain 1x1.
+
+    In channels-last, oneDNN's weight gradient for such a conv writes out of bounds on x86 (torch 2.14).
+    """
+    with ExitStack() as undo:
+        for conv in model.modules():
+            if not isinstance(conv, nn.Conv2d) or conv.in_channels >= 16 or conv.padding != (0, 0):
+                continue
+            if conv.kernel_size == (1, 1) and conv.stride != (1, 1):
+                undo.callback(setattr, conv, "stride", conv.stride)
+                undo.enter_context(conv.register_forward_pre_hook(partial(_subsample, conv.stride)))
+                conv.stride = (1, 1)
+        yield
+
+
+def _subsample(stride: tuple[int, ...], _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0][..., :: stride[0], :: stride[1]]
 
 
 def _keep_freed_memory() -> None:

@@ -2,7 +2,9 @@
 
 import os
 import time
-from dataclasses import asdict, replace
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,47 +15,66 @@ from ..data.batches import Batches, zoom_for
 from ..data.dataset import Dataset, Split, prepare
 from ..data.index import Index
 from ..data.preprocess import Preprocess
+from ..deadline import Deadline
 from ..formats import VERSION
-from ..planner import Plan, fit_to_image_count, plan
-from ..recipe import OPTIONS, Choices, Recipe, write_recipe
-from ..recipe.options import spell
+from ..planner import Plan, fit_to_image_count, most_useful_epochs, plan
+from ..recipe import Choices, Recipe, write_recipe
 from ..runs import folder as files
 from ..runs.card import Card, Seen, data_identity, fingerprint
+from ..runs.classifier import batched
 from ..runs.config import save_model
 from ..runs.metrics import fit_temperature, scores
 from ..runs.run import Run, read_seen
 from ..tasks.classify import Classify
 from ..tasks.teacher import Teacher
+from ..tricks import winograd
+from .announce import announce
 from .guards import diverged
 from .hardware import find_hardware
-from .loop import fit, step_count
+from .loop import fit
+from .pace import TimedPace, fixed_pace
+
+_SCORING_MARGIN = 1.1
+_FEWEST_STEPS = 5
 
 
 def train_run(choices: Choices, index: Index, folder: Path, started: float) -> Run:
     hardware = find_hardware(choices.values.get("device", "auto"))
-    with hardware.tuned():
-        planned = plan(choices, index, hardware)
+    deadline = Deadline(started, choices["time"]) if choices["time"] else None
+    with hardware.tuned(), ExitStack() as speedups:
+        planned = plan(choices, index, hardware, deadline)
         draft = choices.recipe()
         teacher = Teacher(Path(draft.teacher), index.classes, draft.device) if draft.teacher else None
-        data = prepare(index, _preprocess(draft, planned), zoom_for(draft), draft.val_fraction)
+        data = prepare(index, _preprocess(draft, planned), zoom_for(draft), draft.val_fraction, deadline)
         fit_to_image_count(choices, planned, len(data.train), hardware)
         recipe = choices.recipe()
         write_recipe(recipe, folder / files.RECIPE)
-        _announce(choices, recipe, data, planned)
+        announce(choices, data, planned)
         seen = _seen(index, data, planned, teacher)
         teacher_metrics = {"teacher_top1": teacher.introduce(data.val)} if teacher else {}
 
         model = hardware.place(planned.model)
+        if recipe.winograd:
+            speedups.enter_context(winograd(model))
         run = Run(folder, model, planned.blueprint, Card(data.classes, data.preprocess))
 
         def logits(split: Split) -> tuple[np.ndarray, np.ndarray]:
             return run.logits(split.views(), len(split), "Scoring"), split.labels(data.classes)
 
         batches = Batches(data.train, data.classes, recipe, hardware.device)
-        task = Classify(model, planned.blueprint, batches, recipe, hardware, teacher)
-        history = fit(task, recipe, hardware, validate=lambda: scores(*logits(data.val))["top1"])
+        if deadline:
+            deadline = _reserve_for_scoring(deadline, run, data, recipe)
+        task = Classify(model, planned.blueprint, batches, recipe, hardware, teacher, deadline)
+        most_steps = round(most_useful_epochs(recipe.pretrained) * len(data.train) / recipe.batch_size)
+        timed = TimedPace(recipe, deadline.end, most_steps) if deadline else None
+        pace = timed or fixed_pace(recipe, len(data.train))
+        history = fit(task, recipe, hardware, pace, validate=lambda: scores(*logits(data.val))["top1"])
         del task, batches
         model.requires_grad_(True)
+        if timed:
+            write_recipe(timed.as_run(len(data.train)), folder / files.RECIPE)
+            if timed.ended_early:
+                note(f"Ending early, after {history.rows[-1]['epoch']:.0f} epochs: more would not help.")
 
         val_logits, val_labels = logits(data.val)
         if not np.isfinite(val_logits).all():
@@ -81,35 +102,23 @@ def train_run(choices: Choices, index: Index, folder: Path, started: float) -> R
     return run
 
 
+def _reserve_for_scoring(deadline: Deadline, run: Run, data: Dataset, recipe: Recipe) -> Deadline:
+    """Time a little scoring, and refuse a budget that leaves no room to train beside the whole of it."""
+    views = next(batched(islice(data.val.views(), recipe.batch_size), recipe.size, run.pixels_a_batch))
+    timings = []
+    for _ in range(3):
+        started = time.monotonic()
+        run.forward(views)
+        timings.append((time.monotonic() - started) / len(views))
+    seconds_an_image = sorted(timings)[1]
+    scoring = _SCORING_MARGIN * seconds_an_image * (len(data.val) + len(data.test))
+    deadline.require(scoring + _FEWEST_STEPS * 3 * seconds_an_image * recipe.batch_size, "a few steps and scoring")
+    return replace(deadline, reserved=scoring)
+
+
 def _preprocess(recipe: Recipe, planned: Plan) -> Preprocess:
     levels = planned.start.card.preprocess.levels if planned.start and planned.start.card else None
     return Preprocess(recipe.size, recipe.resize, recipe.crop_fraction or 1.0, levels)
-
-
-def _announce(choices: Choices, recipe: Recipe, data: Dataset, planned: Plan) -> None:
-    held_out = " (held out)" if recipe.val_fraction else ""
-    test = f", {len(data.test):,} test" if len(data.test) else ""
-    note(
-        f"Data: {len(data.classes):,} classes; {len(data.train):,} training, {len(data.val):,} validation{held_out}{test} images."
-    )
-    for text in choices.notes:
-        note(text)
-    parameters = sum(parameter.numel() for parameter in planned.model.parameters())
-    origin = "pretrained" if recipe.pretrained else "from scratch"
-    note(
-        f"Plan: {planned.blueprint.name} ({parameters / 1e6:.1f} M parameters, {origin}), "
-        f"{step_count(recipe, len(data.train)):,} steps on {recipe.device} in {recipe.precision}."
-    )
-    always = {"size", "resize", "epochs", "batch_size", "optimizer", "lr", "schedule"}
-    plain = asdict(Recipe())
-    chosen = [
-        spell(name, value)
-        for name, value in asdict(recipe).items()
-        if name not in {*choices.given, "model", "pretrained"} and OPTIONS[name].group != "machine"
-        if value is not None and (name in always or value != plain[name])
-    ]
-    if chosen:
-        note(f"Chose: {' '.join(chosen)}")
 
 
 def _seen(index: Index, data: Dataset, planned: Plan, teacher: Teacher | None) -> Seen:

@@ -1,6 +1,6 @@
 """The training loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import torch
@@ -11,9 +11,10 @@ from ..console import progress
 from ..randomness import torch_seed
 from ..recipe import Recipe
 from .guards import NormStatistics
-from .hardware import Hardware
+from .hardware import Hardware, subsampling_apart
 from .history import History
 from .optimizers import make_optimizers, make_scaler
+from .pace import Span, warmup_length
 
 
 class Task(Protocol):
@@ -30,14 +31,9 @@ class Task(Protocol):
     def loss(self, batch: tuple[Tensor, ...], step: int, part: int) -> Tensor: ...
 
 
-def step_count(recipe: Recipe, image_count: int) -> int:
-    return round(recipe.epochs * image_count / recipe.batch_size)
-
-
-def fit(task: Task, recipe: Recipe, hardware: Hardware, validate: Callable[[], float]) -> History:
+def fit(task: Task, recipe: Recipe, hardware: Hardware, pace: Iterable[Span], validate: Callable[[], float]) -> History:
     """Train `task.model` in place. It ends with the last step's weights, or their moving average."""
-    steps = step_count(recipe, task.image_count)
-    warmup_length = round(steps * recipe.warmup_epochs / recipe.epochs) / steps
+    warmup = warmup_length(recipe, task.image_count)
     task.enter_training_mode()
     optimizers = make_optimizers(task.model, recipe)
     scaler = make_scaler(recipe, hardware.device)
@@ -48,9 +44,7 @@ def fit(task: Task, recipe: Recipe, hardware: Hardware, validate: Callable[[], f
     def train_step(step: int, done: float, lr: float) -> Tensor:
         torch.manual_seed(torch_seed(recipe.seed, "network", step))
         statistics.forget_initial_values(step)
-        parts = zip(
-            *(tensor.tensor_split(recipe.accumulate) for tensor in task.batch(step, done)), strict=True
-        )
+        parts = zip(*(tensor.tensor_split(recipe.accumulate) for tensor in task.batch(step, done)), strict=True)
         total = torch.zeros((), device=hardware.device)
         for number, part in enumerate(parts):
             with hardware.autocast(recipe.precision):
@@ -77,21 +71,17 @@ def fit(task: Task, recipe: Recipe, hardware: Hardware, validate: Callable[[], f
         task.enter_training_mode()
         return score
 
-    with progress("Training") as update:
-        for step in range(steps):
-            start, end = step / steps, (step + 1) / steps
-            lr = tricks.learning_rate(
-                start, end, peak=recipe.lr, warmup_length=warmup_length, schedule=recipe.schedule
-            )
-            history.record(train_step(step, start, lr))
-            update(end, history.summary)
-
-            epoch = (step + 1) * recipe.batch_size / task.image_count
-            if end == 1:
-                history.end_epoch(epoch, lr, None)
-            elif int(epoch) > len(history.rows):
+    epoch = lr = 0.0
+    with subsampling_apart(task.model), progress("Training") as update:
+        for step, (start, end) in enumerate(pace):
+            if int(epoch) > len(history.rows):
                 is_due = recipe.validate_every and int(epoch) % recipe.validate_every == 0
                 history.end_epoch(epoch, lr, score_so_far() if is_due else None)
+            lr = tricks.learning_rate(start, end, peak=recipe.lr, warmup_length=warmup, schedule=recipe.schedule)
+            history.record(train_step(step, start, lr))
+            epoch = (step + 1) * recipe.batch_size / task.image_count
+            update(end, history.summary)
+    history.end_epoch(epoch, lr, None)
     history.watch.check()
     if average:
         average.apply()

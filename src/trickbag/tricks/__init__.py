@@ -26,6 +26,7 @@ from .shake import ShakeShake, shake_shake
 from .smoothing import smooth_labels
 from .trivial_augment import trivial_augment
 from .weight_decay import no_bias_decay
+from .winograd import winograd, winograd_conv2d, winograd_share
 from .zero_gamma import zero_gamma
 
 __all__ = [
@@ -66,6 +67,9 @@ __all__ = [
     "stochastic_depth",
     "trivial_augment",
     "warmup",
+    "winograd",
+    "winograd_conv2d",
+    "winograd_share",
     "xavier_init",
     "zero_gamma",
 ]

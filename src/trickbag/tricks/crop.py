@@ -75,9 +75,7 @@ def resample(
     return blend(lines, row_weight[:, :, None, None]).permute(0, 3, 1, 2)
 
 
-def random_resized_crop(
-    images: Tensor, size: tuple[int, int], min_area: float = 0.08, *, rng: Rng = None
-) -> Tensor:
+def random_resized_crop(images: Tensor, size: tuple[int, int], min_area: float = 0.08, *, rng: Rng = None) -> Tensor:
     """A different random crop of each image in a batch, scaled to `size`."""
     count, channels, height, width = images.shape
     shapes = np.tile([height, width], (count, 1))

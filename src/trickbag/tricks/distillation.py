@@ -4,9 +4,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
-def distillation_loss(
-    logits: Tensor, teacher_logits: Tensor, targets: Tensor, temperature: float = 20.0
-) -> Tensor:
+def distillation_loss(logits: Tensor, teacher_logits: Tensor, targets: Tensor, temperature: float = 20.0) -> Tensor:
     """CE(targets, student) + T^2 * KL(teacher at T, student at T). Targets are indices or probabilities.
 
     Bag of Tricks writes the second term as a cross-entropy. KL has the same gradient, without a constant

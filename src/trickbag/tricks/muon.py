@@ -37,9 +37,10 @@ class Muon(torch.optim.Optimizer):
     Updates are scaled to AdamW's size and decay is decoupled, so both can share one rate and one decay.
     """
 
-    def __init__(
-        self, params: ParamsT, lr: float = 0.01, momentum: float = 0.9, weight_decay: float = 0.0
-    ) -> None:
+    # With this, GradScaler hands over `found_inf` and `grad_scale`, and need not wait for the device.
+    _step_supports_amp_scaling = True
+
+    def __init__(self, params: ParamsT, lr: float = 0.01, momentum: float = 0.9, weight_decay: float = 0.0) -> None:
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
         if any(parameter.ndim < 2 for group in self.param_groups for parameter in group["params"]):
             raise ValueError("Muon takes matrices and kernels only; give biases and norms to AdamW.")
@@ -58,10 +59,16 @@ class Muon(torch.optim.Optimizer):
         state = self.state[weight]
         if not state:
             state["momentum_buffer"] = torch.zeros_like(weight)
-        velocity = state["momentum_buffer"].lerp_(weight.grad, 1 - momentum)
+        gradient, goes_ahead = weight.grad, weight.new_ones(())
+        if (found_inf := getattr(self, "found_inf", None)) is not None:
+            goes_ahead = (found_inf == 0).to(weight.dtype).reshape(())
+            gradient = gradient.nan_to_num(0, 0, 0).mul_(goes_ahead)
+        if (scale := getattr(self, "grad_scale", None)) is not None:
+            gradient = gradient / scale
+        velocity = state["momentum_buffer"].lerp_(gradient, (1 - momentum) * goes_ahead)
         # The order of the columns does not matter, and this one needs no copy in channels-last.
-        nesterov = weight.grad.lerp(velocity, momentum).movedim(1, -1)
+        nesterov = gradient.lerp(velocity, momentum).movedim(1, -1)
         update = orthogonalize(nesterov.flatten(1))
         size = _ADAMW_UPDATE_RMS * math.sqrt(max(update.shape))
-        weight.mul_(1 - lr * weight_decay)
-        weight.add_(update.reshape(nesterov.shape).movedim(-1, 1), alpha=-lr * size)
+        weight.mul_(1 - lr * weight_decay * goes_ahead)
+        weight.addcmul_(update.reshape(nesterov.shape).movedim(-1, 1), goes_ahead, value=-lr * size)

@@ -4,9 +4,7 @@ _STAGES = 4
 _FULL_SIZE_FROM = 0.8
 
 
-def progressive_size(
-    progress: float, size: tuple[int, int], start: float = 0.5, multiple: int = 8
-) -> tuple[int, int]:
+def progressive_size(progress: float, size: tuple[int, int], start: float = 0.5, multiple: int = 8) -> tuple[int, int]:
     """The size to train at: from `start` of `size`, in four equal rises, to all of it for the last fifth."""
     stage = int(progress / _FULL_SIZE_FROM * _STAGES + 1e-9)
     if stage >= _STAGES or start >= 1:

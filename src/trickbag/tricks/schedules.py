@@ -17,9 +17,7 @@ def cosine_decay(progress: float) -> float:
     return 0.5 * (1 + math.cos(math.pi * progress))
 
 
-def step_decay(
-    progress: float, milestones: Sequence[float] = (0.25, 0.5, 0.75), factor: float = 0.1
-) -> float:
+def step_decay(progress: float, milestones: Sequence[float] = (0.25, 0.5, 0.75), factor: float = 0.1) -> float:
     return factor ** sum(progress >= milestone for milestone in milestones)
 
 

@@ -1,0 +1,79 @@
+"""How much work a run may do, in multiply-adds. A backward pass counts as two forward ones."""
+
+import time
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from ..data.preprocess import Preprocess
+from ..deadline import Deadline
+from ..models.anatomy import Cost, measure
+from ..recipe import Choices
+from ..training.hardware import Hardware
+from ..tricks import winograd_share
+from .survey import Survey
+
+_GPU_SPEED = 50  # The work that a GPU is given, in CPUs.
+_EFFICIENCY = 0.8  # Of a whole network, against one convolution.
+_FILES_TIMED = 8
+
+
+@dataclass(frozen=True)
+class Budget:
+    data: Survey
+    gpu: bool
+    work: float | None = None  # What fits into --time. Without it the data's size decides.
+    scoring_slowdown: float = 1.0  # Scoring is in float32, whatever training is in.
+    winograd: bool = False
+
+    def cost(self, model: nn.Module, size: tuple[int, int]) -> Cost:
+        return measure(model, size, winograd_share if self.winograd else None)
+
+    def for_fine_tuning(self, image_work: float) -> float:
+        return self._left(12e12 * max(1, self.data.images / 3000) ** 0.5, image_work)
+
+    def for_scratch(self, size: tuple[int, int], image_work: float) -> float:
+        return self._left(2.5e7 * (self.data.images * size[0] * size[1]) ** 0.75, image_work)
+
+    def _left(self, usual: float, image_work: float) -> float:
+        if self.work is None:
+            return usual * (_GPU_SPEED if self.gpu else 1)
+        return max(0.0, self.work - self.data.scored_images * image_work * self.scoring_slowdown)
+
+
+def make_budget(data: Survey, hardware: Hardware, choices: Choices, deadline: Deadline | None) -> Budget:
+    if deadline is None:
+        return Budget(data, hardware.is_gpu)
+    precision = choices["precision"]
+    speeds = {name: _speed(hardware, name) for name in {precision, "float32"}}
+    decoding = _seconds_a_file(data) * (data.images + data.scored_images)
+    seconds = max(deadline.left() - decoding, deadline.left() / 2)  # The cache may be warm.
+    slowdown = speeds[precision] / speeds["float32"]
+    return Budget(data, hardware.is_gpu, seconds * speeds[precision], slowdown, choices["winograd"])
+
+
+def _speed(hardware: Hardware, precision: str) -> float:
+    """Multiply-adds a second, from a convolution's forward and backward pass."""
+    count, channels, side = (256, 128, 28) if hardware.is_gpu else (16, 96, 14)
+    shapes = (count, channels, side, side), (channels, channels, 3, 3)
+    images, kernel = (
+        torch.ones(shape, device=hardware.device).contiguous(memory_format=hardware.memory_format).requires_grad_()
+        for shape in shapes
+    )
+    seconds = []
+    for _ in range(6):
+        started = time.monotonic()
+        with hardware.autocast(precision):
+            output = F.conv2d(images, kernel, padding=1)
+        torch.autograd.grad(output, (images, kernel), output)[1].sum().item()
+        seconds.append(time.monotonic() - started)
+    return _EFFICIENCY * 3 * output.numel() * channels * 9 / sorted(seconds)[2]
+
+
+def _seconds_a_file(data: Survey) -> float:
+    paths = data.examples[:: max(1, len(data.examples) // _FILES_TIMED)]
+    started = time.monotonic()
+    list(Preprocess((128, 128)).read(paths))
+    return (time.monotonic() - started) / len(paths)

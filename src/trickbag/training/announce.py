@@ -1,0 +1,41 @@
+"""Say what a run is about to do."""
+
+from dataclasses import asdict
+
+from ..console import note
+from ..data.dataset import Dataset
+from ..planner import Plan
+from ..recipe import OPTIONS, Choices, Recipe
+from ..recipe.options import MACHINE, spell
+from .pace import step_count
+
+_ALWAYS_SHOWN = {"size", "resize", "epochs", "batch_size", "optimizer", "lr", "schedule"}
+
+
+def announce(choices: Choices, data: Dataset, planned: Plan) -> None:
+    recipe = choices.recipe()
+    counts = f"{len(data.train):,} training, {len(data.val):,} validation"
+    counts += " (held out)" if recipe.val_fraction else ""
+    counts += f", {len(data.test):,} test" if len(data.test) else ""
+    note(f"Data: {len(data.classes):,} classes; {counts} images.")
+    for text in choices.notes:
+        note(text)
+
+    parameters = sum(parameter.numel() for parameter in planned.model.parameters())
+    origin = "pretrained" if recipe.pretrained else "from scratch"
+    length = f"about {recipe.epochs:.1f} epochs" if recipe.time else f"{step_count(recipe, len(data.train)):,} steps"
+    note(
+        f"Plan: {planned.blueprint.name} ({parameters / 1e6:.1f} M parameters, {origin}), "
+        f"{length} on {recipe.device} in {recipe.precision}."
+    )
+
+    plain = asdict(Recipe())
+    hidden = {*choices.given, "model", "pretrained", *(["epochs"] if recipe.time else [])}
+    chosen = [
+        spell(name, value)
+        for name, value in asdict(recipe).items()
+        if name not in hidden and OPTIONS[name].group != MACHINE
+        if value is not None and (name in _ALWAYS_SHOWN or value != plain[name])
+    ]
+    if chosen:
+        note(f"Chose: {' '.join(chosen)}")

@@ -1,0 +1,74 @@
+"""How steps map to progress through the schedule. A step is a (start, end) between 0 and 1."""
+
+import time
+from bisect import bisect
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+from ..recipe import Recipe
+from ..recipe.kinds import PHASES
+from ..tricks import progressive_size
+
+Span = tuple[float, float]
+
+
+def step_count(recipe: Recipe, image_count: int) -> int:
+    return sum(recipe.pace) if recipe.pace else round(recipe.epochs * image_count / recipe.batch_size)
+
+
+def warmup_length(recipe: Recipe, image_count: int) -> float:
+    divisions = PHASES if recipe.pace or recipe.time else step_count(recipe, image_count)
+    return round(divisions * recipe.warmup_epochs / recipe.epochs) / divisions
+
+
+def fixed_pace(recipe: Recipe, image_count: int) -> Iterator[Span]:
+    """Equal steps, or those that a run with a time budget recorded."""
+    counts: Sequence[int] = recipe.pace or [1] * step_count(recipe, image_count)
+    for phase, count in enumerate(counts):
+        yield from [(phase / len(counts), (phase + 1) / len(counts))] * count
+
+
+def phase_costs(size: tuple[int, int], start_size: float) -> list[float]:
+    """The work of a step in each phase, as a share of a full-size step's."""
+    sizes = (progressive_size(phase / PHASES, size, start_size) for phase in range(PHASES))
+    return [height * width / (size[0] * size[1]) for height, width in sizes]
+
+
+class TimedPace:
+    """Reads progress off the clock, so the schedule ends at the deadline however the machine's speed varies.
+
+    Progress moves in hundredths, so the number of steps in each is all that it takes to replay the run.
+    """
+
+    def __init__(self, recipe: Recipe, deadline: float, most_steps: int) -> None:
+        self.recipe, self.deadline, self.most_steps = recipe, deadline, most_steps
+        self.counts = [0] * PHASES
+
+    @property
+    def ended_early(self) -> bool:
+        return sum(self.counts) == self.most_steps
+
+    def __iter__(self) -> Iterator[Span]:
+        # Each phase gets time in proportion to its steps' cost, and so about the same number of steps.
+        phase_ends = list(accumulate(phase_costs(self.recipe.size, self.recipe.start_size)))
+        begun = last = time.monotonic()
+        step_seconds, phase = 0.0, 0
+        for step in range(self.most_steps):
+            now = time.monotonic()
+            step_seconds += (now - last - step_seconds) * (1 if step <= 2 else 0.3)
+            last = now
+            if step and now + step_seconds > self.deadline:
+                return
+            is_last = now + 2 * step_seconds > self.deadline
+            share = (now + step_seconds * (1 if is_last else 0.5) - begun) / max(self.deadline - begun, 1e-9)
+            by_clock = bisect(phase_ends, share * phase_ends[-1]) if step else 0
+            phase = min(PHASES - 1, max(phase, by_clock, step * PHASES // self.most_steps))
+            self.counts[phase] += 1
+            yield phase / PHASES, (phase + 1) / PHASES
+
+    def as_run(self, image_count: int) -> Recipe:
+        """The recipe that repeats these steps."""
+        epochs = sum(self.counts) * self.recipe.batch_size / image_count
+        warmup_epochs = warmup_length(self.recipe, image_count) * epochs
+        return replace(self.recipe, time=None, pace=tuple(self.counts), epochs=epochs, warmup_epochs=warmup_epochs)

@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-QUICK = {"model": "slimres24", "pretrained": False, "size": 16, "epochs": 1, "batch_size": 8, "device": "cpu"}
+QUICK = {"model": "sprint16", "pretrained": False, "size": 16, "epochs": 1, "batch_size": 8, "device": "cpu"}
 COLORS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200), "yellow": (200, 200, 40)}
 
 

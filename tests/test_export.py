@@ -57,10 +57,10 @@ def test_using_the_file_imports_no_torch(exported, shapes, command):
 @pytest.mark.parametrize(("size", "reparam"), [(33, "acnet"), (100, "none"), (240, "none")])
 def test_resnet_d_exports_at_odd_sizes_with_its_branches_merged(train, tmp_path, size, reparam):
     data = make_classes(tmp_path / "data", {"blue": 3, "red": 3})
-    run = train(data, size=size, reparam=reparam, small_stem=False, zero_gamma=False)
+    run = train(data, model="resnet10t", size=size, reparam=reparam, small_stem=False, zero_gamma=False)
     path = trickbag.export(run)["path"]
     kinds = [node.op_type for node in onnx.load(path).graph.node]
-    assert (kinds.count("Conv"), kinds.count("BatchNormalization")) == (3 + 8 + 4, 0)
+    assert (kinds.count("Conv"), kinds.count("BatchNormalization")) == (3 + 8 + 3, 0)
     assert_same_answers(run, path, data)
 
 

@@ -3,7 +3,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import trickbag
-from trickbag.models.anatomy import measure
+from trickbag.models.anatomy import heads, measure
 
 
 def on_meta(name, classes=1000):
@@ -70,3 +70,10 @@ def test_an_unknown_name_gets_a_suggestion():
         trickbag.create_model("resnet50-d")
     with pytest.raises(trickbag.InputError, match=r"Did you mean resnet18\.a1_in1k"):
         trickbag.create_model("resnet18.a1_in1")
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("resnet18", 1), ("repvit_m0_9", 2), ("deit_tiny_distilled_patch16_224", 2)]
+)
+def test_every_head_is_found(name, count):
+    assert [len(head.weight) for head in heads(on_meta(name, 7))] == [7] * count

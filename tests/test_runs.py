@@ -96,6 +96,12 @@ def test_eval_knows_the_runs_own_unsplit_data_after_a_move(train, tmp_path):
     assert (result["images"], result["trained_on"], result["top1"]) == (4, 0, run.metrics["top1"])
 
 
+def test_eval_scores_all_of_other_data_with_the_same_file_names(train, tmp_path):
+    run = train(make_classes(tmp_path / "own", {"blue": 10, "red": 10}))
+    result = trickbag.evaluate(run, make_classes(tmp_path / "other", {"blue": 10, "red": 10}, seed=1))
+    assert (result["images"], result["trained_on"]) == (20, 0)
+
+
 def test_eval_maps_classes_by_name_and_names_a_stranger(trained, tmp_path):
     assert trickbag.evaluate(trained, make_classes(tmp_path / "a", {"green": 2, "red": 2}, seed=5))["top1"] == 100
     with pytest.raises(InputError, match="yellow"):
@@ -111,6 +117,18 @@ def test_a_new_run_keeps_head_rows_by_class_name(train, trained, tmp_path, throu
     for key in ("fc.weight", "fc.bias"):
         torch.testing.assert_close(new[key][[1, 2]], old[key][[0, 2]])
     torch.testing.assert_close(new["layer2.0.conv1.weight"], old["layer2.0.conv1.weight"])
+
+
+def test_new_data_is_not_validated_on_what_the_starting_run_has_learnt(train, tmp_path):
+    data = make_classes(tmp_path / "data", {"blue": 20, "red": 20})
+    first = train(data)
+    second = train(data, model=first.path, pretrained=None, val_fraction=0.3)
+    assert (second.metrics["trained_on"], second.split["val"]) == (0, first.split["val"])
+
+
+def test_one_new_class_does_not_become_the_whole_validation_split(train, trained, shapes, tmp_path):
+    data = make_classes(shutil.copytree(shapes / "train", tmp_path / "data"), {"yellow": 5}, seed=3)
+    assert set(train(data, model=trained.path, pretrained=None).split["val"].values()) == set(COLORS)
 
 
 def test_what_the_starting_run_trained_on_counts_as_trained_on(train, trained, shapes, capfd):
@@ -130,7 +148,7 @@ def test_a_run_with_branches_can_start_another(train):
 def test_weights_that_do_not_fit_are_refused(train, trained, foreign_weights, tmp_path):
     with pytest.raises(InputError, match="Name it with --model"):
         train(model=None, weights=foreign_weights, pretrained=None)
-    with pytest.raises(InputError, match="does not fit slimres24"):
+    with pytest.raises(InputError, match="does not fit sprint16"):
         train(weights=foreign_weights, pretrained=None)
     fused = {key: tensor.contiguous() for key, tensor in trained.fused().state_dict().items()}
     save_file(fused, tmp_path / "fused.safetensors")

@@ -34,9 +34,11 @@ def train(data: StrPath, *, out: StrPath | None = None, recipe: StrPath | None =
     index = _read(data)
     training_classes(index)
     with new_run_folder(out, index) as folder:
+        from .hardware import explaining_lack_of_memory
         from .training.job import train_run
 
-        return train_run(choices, index, folder, started)
+        with explaining_lack_of_memory():
+            return train_run(choices, index, folder, started)
 
 
 def load(model: StrPath, *, device: str = "auto") -> Classifier:

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
-from reparam.fusion_kit import Net, calls, count, fused_exactly, noise
+from reparam.fusion_kit import Net, assert_same, calls, count, fused_exactly, noise, randomised
 from torch import nn
 from torch.nn import Sequential as Series
 from torch.nn import functional as F
+
+from trickbag import fuse
 
 C = 16
 
@@ -204,3 +206,12 @@ def test_branches_that_line_up_at_even_sizes_only():
 
 def test_layer_called_twice_stays_one_layer():
     assert count(fused_exactly(Net(lambda m, x: m.a(m.a(x).relu()), a=conv()), (1, C, 4, 4))) == (1, 0)
+
+
+@pytest.mark.parametrize(("sign", "norms_left"), [(1, 0), (-1, 1)])
+def test_a_norm_crosses_a_max_pool_only_if_it_keeps_the_order_of_values(sign, norms_left):
+    model = randomised(Series(conv(), nn.MaxPool2d(3, 2, 1, ceil_mode=True), bn()))
+    model[2].weight.data[0] *= sign
+    fused = fuse(model, noise(2, C, 9, 9))
+    assert_same(fused, model, noise(3, C, 12, 7))
+    assert count(fused) == (1, norms_left)

@@ -2,8 +2,10 @@
 
 import csv
 import math
+from functools import partial
 
 import pytest
+import timm
 import torch
 from pictures import make_classes, same_weights, weights
 from safetensors.torch import load_file
@@ -81,6 +83,7 @@ def test_each_parameter_is_in_one_group_with_the_decay_of_its_rank(optimizer, bi
         ({"model": "test_vit", "size": 32, "reparam": "acnet"}, "--reparam acnet cannot apply"),
         ({"model": "test_vit", "size": 32, "start_size": 0.5}, "smaller sizes"),
         ({"model": "inception_v3"}, "cannot take images of 16x16"),
+        ({"model": "vit_tiny_patch16_224", "size": 40}, "multiple of 16"),
         ({"temperature": 2}, "no --teacher"),
         ({"shake_level": "batch"}, "not a Shake-Shake"),
         ({"freeze": 1}, "not pretrained"),
@@ -117,9 +120,20 @@ def test_an_explicit_rate_is_the_peak_and_a_long_warmup_shrinks(train):
 
 
 @pytest.mark.parametrize("wanted", [True, False])
-def test_zero_gamma_overrides_timms_own_default(train, wanted):
-    gamma = weights(train(zero_gamma=wanted, lr=1e-9))["layer1.0.bn2.weight"]
-    assert gamma.tolist() == pytest.approx([0 if wanted else 1] * 24, abs=1e-6)
+@pytest.mark.parametrize("norm", [torch.nn.BatchNorm2d, partial(timm.layers.GroupNorm, num_groups=4)])
+def test_zero_gamma_overrides_timms_own_default(train, monkeypatch, wanted, norm):
+    monkeypatch.setattr(timm, "create_model", partial(timm.create_model, norm_layer=norm))
+    gamma = weights(train(model="test_resnet", zero_gamma=wanted, lr=1e-9))["layer1.0.bn2.weight"]
+    assert gamma.tolist() == pytest.approx([0 if wanted else 1] * 32, abs=1e-6)
+
+
+def test_no_stochastic_depth_overrides_timms_own_default(train, monkeypatch):
+    monkeypatch.setattr(timm, "create_model", partial(timm.create_model, drop_path_rate=0.1))
+    assert not any(getattr(module, "drop_prob", 0) for module in train(model="test_resnet").model.modules())
+
+
+def test_a_recipe_from_unsplit_data_serves_split_data(train, shapes):
+    assert train(recipe=train(shapes / "train").path).recipe.val_fraction is None
 
 
 def test_initialisation_never_touches_loaded_weights(fine_tune, foreign_weights):

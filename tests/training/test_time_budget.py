@@ -85,6 +85,14 @@ def test_a_budget_too_short_to_decode_is_refused_long_before_it_ends(train, cloc
     assert not list((tmp_path / "cold").rglob("pixels"))
 
 
+def test_a_slow_first_step_skips_nothing(clock):
+    pace = TimedPace(Recipe(), deadline=10, most_steps=10**6)
+    for step, _ in enumerate(pace):
+        clock.now += 0.02 if step else 5.1
+    assert min(pace.counts) >= 2
+    assert not pace.was_cut_short
+
+
 def test_each_size_gets_about_as_many_steps(clock):
     recipe = replace(Recipe(), size=(64, 64), start_size=0.5)
     pace, spans = TimedPace(recipe, deadline=600, most_steps=10**6), []

@@ -221,3 +221,21 @@ def test_split_after_chains_to_the_model_and_leaves_it_whole(name, last):
     assert front(x).shape[-1] == 4
     assert torch.equal(back(front(x)), expected)
     assert torch.equal(model(x), expected)
+
+
+def test_freezing_a_transformers_first_block_stops_the_gradient_there():
+    model = timm.create_model("test_vit")
+    tricks.freeze(model, "blocks.0")
+    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    assert not [name for name in trained if name.startswith(("cls_token", "pos_embed", "patch_embed", "blocks.0."))]
+    assert {"blocks.1.attn.qkv.weight", "head.weight"} <= trained
+
+
+def test_whitened_outputs_are_uncorrelated_at_unit_variance_in_opposite_pairs():
+    torch.manual_seed(0)
+    images, conv = torch.randn(50, 3, 16, 16).cumsum(1).cumsum(2), nn.Conv2d(3, 8, 2, 2, bias=False)
+    tricks.whiten(conv, images)
+    outputs = conv(images).movedim(1, 0).flatten(1)
+    expected = torch.kron(torch.tensor([[1.0, -1], [-1, 1]]), torch.eye(4))
+    torch.testing.assert_close(outputs @ outputs.T / outputs.shape[1], expected, atol=1e-3, rtol=0)
+    assert not conv.weight.requires_grad

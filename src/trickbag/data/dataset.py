@@ -1,6 +1,7 @@
 """From an index to cached training, validation and test images that share no picture."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -82,24 +83,14 @@ def prepare(
     zoom: float,
     val_fraction: float | None,
     deadline: Deadline | None = None,
+    is_known: Callable[[bytes], bool] = lambda _: False,
 ) -> Dataset:
-    """Decode everything. With `val_fraction`, validation images are held out of the training images."""
+    """Decode everything. With `val_fraction`, validation images are held out of the training images.
+
+    `is_known` tells from a digest whether the run's starting weights or its teacher were trained on a picture.
+    """
     classes = training_classes(index)
-    pool = read_split(training_pool(index), preprocess, zoom, "Caching training images", deadline)
-    if levels := pool.store.levels:
-        # One scale for all deep images, so that a dark one stays darker than a bright one.
-        levels = [*levels, preprocess.levels] if preprocess.levels else levels
-        shared = min(low for low, _ in levels), max(high for _, high in levels)
-        rescaled = any(used != shared for used in ([preprocess.levels] if preprocess.levels else levels))
-        preprocess = replace(preprocess, levels=shared)
-        if rescaled:
-            pool = read_split(
-                training_pool(index),
-                preprocess,
-                zoom,
-                "Caching images again, on one brightness scale",
-                deadline,
-            )
+    pool, preprocess = _read_on_one_scale(training_pool(index), preprocess, zoom, deadline)
     val, test = (
         read_split(
             [sample for sample in index.samples if sample.split == name],
@@ -126,11 +117,7 @@ def prepare(
         )
 
     if val_fraction:
-        labels, groups = (
-            [sample.label for sample in train.samples],
-            [sample.group for sample in train.samples],
-        )
-        held = np.array(hold_out(labels, train.digests, groups, val_fraction))
+        held = _held_out(train, val_fraction, is_known)
         val = read_split(train.where(held).samples, preprocess, None, "Caching val images", deadline)
         train = train.where(~held)
     if not len(val):
@@ -139,6 +126,37 @@ def prepare(
             "from two groups if there are groups, or a val split with readable images."
         )
     return Dataset(classes, preprocess, train, val, test, unreadable, leaked)
+
+
+def _read_on_one_scale(
+    samples: list[Sample], preprocess: Preprocess, zoom: float, deadline: Deadline | None
+) -> tuple[Split, Preprocess]:
+    """All deep images share one range of levels, so that a dark one stays darker than a bright one."""
+    pool = read_split(samples, preprocess, zoom, "Caching training images", deadline)
+    if not pool.store.levels:
+        return pool, preprocess
+    used = [preprocess.levels] if preprocess.levels else pool.store.levels
+    lows, highs = zip(*used, *pool.store.levels, strict=True)
+    preprocess = replace(preprocess, levels=(min(lows), max(highs)))
+    if used != [preprocess.levels]:
+        pool = read_split(samples, preprocess, zoom, "Caching images again, on one brightness scale", deadline)
+    return pool, preprocess
+
+
+def _held_out(pool: Split, fraction: float, is_known: Callable[[bytes], bool]) -> np.ndarray:
+    groups, digests = [sample.group for sample in pool.samples], pool.digests
+    labels = np.array([sample.label for sample in pool.samples])
+    held = np.array(hold_out(labels.tolist(), digests, groups, fraction))
+    # Added files move the split's edge a little, onto pictures that an earlier run has learnt. Those go back to
+    # training, unless they are most of a class's share: a score on the few others would say nothing.
+    known = np.array([is_known(digest) for digest in digests])
+    known_groups = {group for group, seen in zip(groups, known, strict=True) if seen and group}
+    unseen = held & ~known & np.array([group not in known_groups for group in groups])
+    planned, left = Counter(labels[held].tolist()), Counter(labels[unseen].tolist())
+    if planned == left or any(left[label] < count / 2 for label, count in planned.items()):
+        return held
+    note(f"Holding out {planned.total() - left.total():,} fewer images, which the start or the teacher has learnt.")
+    return unseen
 
 
 def report_unreadable(messages: Sequence[str]) -> None:

@@ -1,5 +1,6 @@
 """The list of labelled images that every data layout is read into."""
 
+import os
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,10 @@ class Index:
     samples: list[Sample]  # in a fixed order, each file once per split
     classes: list[str]  # sorted, over all splits
     ignored: dict[str, int]  # files that are not images, counted by extension
+
+    def relative(self, sample: Sample) -> str:
+        """The sample's path within the data, the same on every system."""
+        return sample.path.removeprefix(str(self.root).rstrip(os.sep) + os.sep).replace(os.sep, "/")
 
 
 def nfc(text: str) -> str:

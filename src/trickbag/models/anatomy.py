@@ -27,7 +27,7 @@ def heads(model: Any) -> list[nn.Module]:
     found = model.get_classifier()
     outer = found if isinstance(found, tuple | list) else [found]
     layers = [[layer for layer in part.modules() if isinstance(layer, nn.Linear | nn.Conv2d)] for part in outer]
-    return [candidates[-1] for candidates in layers if candidates]
+    return [layer for part in layers for layer in part if len(layer.weight) == len(part[-1].weight)]
 
 
 def head_keys(model: nn.Module) -> list[str]:
@@ -47,14 +47,17 @@ def batch_norms(model: nn.Module) -> list[_BatchNorm]:
     return [module for module in model.modules() if isinstance(module, _BatchNorm)]
 
 
+def first_convs(model: nn.Module) -> list[nn.Conv2d]:
+    """The convs that read the image: several where there are parallel branches, as in RepVGG."""
+    return [module for module in model.modules() if isinstance(module, nn.Conv2d) and module.in_channels == 3]
+
+
 def shrink_stem(model: nn.Module) -> bool:
     """Take one halving out of the stem: its max-pool, or else its first stride. False if it has neither."""
     if isinstance(getattr(model, "maxpool", None), nn.MaxPool2d):
         model.maxpool = nn.Identity()
         return True
-    convs = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
-    # Parallel branches, as in RepVGG, each read the image.
-    readers = [conv for conv in convs if conv.in_channels == 3]
+    readers = first_convs(model)
     if not readers or any(conv.stride != (2, 2) for conv in readers):
         return False
     for conv in readers:

@@ -10,7 +10,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import nn
 
 from ..errors import InputError, did_you_mean
-from . import repmlp, resnets, shake
+from . import repmlp, resnets, shake, sprint
 from .hub import downloading
 
 
@@ -34,7 +34,7 @@ _OURS: dict[str, tuple[Callable[..., nn.Module], Traits]] = {
         for depth in resnets.DEPTHS
         if not timm.is_model(f"resnet{depth}c")
     },
-    **{f"slimres{width}": (partial(resnets.slim_resnet, width), Traits()) for width in resnets.SLIM_WIDTHS},
+    **{f"sprint{width}": (partial(sprint.Sprint, width), Traits()) for width in sprint.WIDTHS},
     **{f"shake26_2x{width}d": (partial(shake.ShakeResNet, width), Traits(_CIFAR)) for width in shake.WIDTHS},
     "repmlp_res50": (repmlp.repmlp_res50, Traits(sized=True)),
     "repmlp_res50_light": (repmlp.repmlp_res50_light, Traits(sized=True)),

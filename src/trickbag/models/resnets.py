@@ -3,11 +3,10 @@
 from typing import Any
 
 import timm
-from timm.models.resnet import BasicBlock, Bottleneck, ResNet
+from timm.models.resnet import Bottleneck
 from torch import nn
 
 DEPTHS = (18, 34, 50, 101, 152)
-SLIM_WIDTHS = (24, 32, 48, 64, 96)
 
 
 def resnet_a(depth: int, **arguments: Any) -> nn.Module:
@@ -22,18 +21,3 @@ def resnet_a(depth: int, **arguments: Any) -> nn.Module:
 def resnet_c(depth: int, **arguments: Any) -> nn.Module:
     """B with a stem of three 3x3 convolutions."""
     return timm.create_model(f"resnet{depth}", stem_width=32, stem_type="deep", **arguments)
-
-
-def slim_resnet(width: int, **arguments: Any) -> nn.Module:
-    """A ResNet-D for short runs from scratch: one block a stage, and widths that add and do not double."""
-    channels = tuple(width * stage for stage in (1, 2, 3, 4))
-    stem_width = max(8, width // 32 * 8)
-    return ResNet(
-        BasicBlock,
-        (1, 1, 1, 1),
-        channels=channels,
-        stem_width=stem_width,
-        stem_type="deep",
-        avg_down=True,
-        **arguments,
-    )

@@ -9,9 +9,9 @@ from torch.nn import functional as F
 
 from ..data.preprocess import Preprocess
 from ..deadline import Deadline
+from ..hardware import Hardware
 from ..models.anatomy import Cost, measure
 from ..recipe import Choices
-from ..training.hardware import Hardware
 from ..tricks import winograd_share
 from .survey import Survey
 

@@ -1,16 +1,17 @@
 """The `auto` recipe: general rules that fit the network, the size and the length of a run to its data."""
 
 import math
-from statistics import fmean
+from statistics import fmean, median
 
 import torch
+from torch import nn
 
 from ..models import create_model, traits
-from ..models.anatomy import Cost
-from ..models.resnets import SLIM_WIDTHS
+from ..models.anatomy import Cost, batch_norms
+from ..models.sprint import WIDTHS
 from ..recipe import Choices
-from ..training.pace import phase_costs
 from ..tricks import linear_scaling
+from ..tricks.progressive import progressive_costs
 from .budget import Budget
 from .survey import Survey
 
@@ -38,7 +39,7 @@ def suggest_size(choices: Choices, name: str | None, budget: Budget) -> None:
     if name and has_own_size(name):
         choices.suggest(size=traits(name).size)
     elif name is None or not choices["pretrained"]:
-        choices.suggest(size=_shaped(min(max(native, 16), 160 if budget.gpu else 96), data))
+        choices.suggest(size=_shaped(min(max(native, 48 if budget.gpu else 16), 160 if budget.gpu else 96), data))
     else:
         # Pretrained filters need some room, so small images are enlarged.
         sides = [side for side in _SIDES if side <= native * (4 if budget.gpu else 2)] or [64]
@@ -51,10 +52,10 @@ def suggest_size(choices: Choices, name: str | None, budget: Budget) -> None:
 
 
 def scratch_model(choices: Choices, budget: Budget) -> str:
-    """The widest slim ResNet that the budget lets train for long enough."""
+    """The widest Sprint network that the budget lets train for long enough."""
     size = choices["size"]
     pixels = size[0] * size[1] * (4 if min(size) < 64 else 1)  # With the small stem, as if twice as large.
-    names = [f"slimres{width}" for width in SLIM_WIDTHS]
+    names = [f"sprint{width}" for width in WIDTHS[1:]]
     enough = 40 if budget.gpu else 10
     affordable = [
         name for name in names if _scratch_epochs(choices, budget, _work_a_pixel(name, budget) * pixels) >= enough
@@ -66,7 +67,9 @@ def suggest_scratch(choices: Choices, budget: Budget, cost: Cost) -> None:
     epochs = _scratch_epochs(choices, budget, cost.multiply_adds)
     choices.suggest(epochs=epochs if choices["time"] else float(max(5, min(100, round(epochs)))))
     _suggest_augmentation(choices, budget.data, True, crop_area=0.6 if choices["epochs"] < 30 else 0.35)
-    choices.suggest(optimizer="muon", batch_size=_batch_size(budget.data, 256 if budget.gpu else 128), ema=True)
+    choices.suggest(optimizer="muon", batch_size=_batch_size(budget.data, 256 if budget.gpu else 64), ema=True)
+    if choices["optimizer"] == "muon":
+        choices.suggest(momentum=0.8)
 
 
 def suggest_start_size(choices: Choices, name: str | None) -> None:
@@ -112,20 +115,22 @@ def suggest_common(choices: Choices, data: Survey) -> None:
         choices.suggest(balance=round(1 - math.log(_TOLERATED_IMBALANCE, data.imbalance), 2))
 
 
-def default_lr(choices: Choices, has_batch_norm: bool) -> float:
+def default_lr(choices: Choices, model: nn.Module) -> float:
     optimizer, batch_size = choices["optimizer"], choices["batch_size"]
     # Batch norm makes a network indifferent to the scale of its weights, and so to large steps.
-    gentleness = 1 if has_batch_norm else 0.1
+    gentleness = 1 if batch_norms(model) else 0.1
     if optimizer in ("sgd", "nesterov", "lars"):
         base = 5.0 if optimizer == "lars" else 0.2
         return linear_scaling(base * gentleness * (0.5 if choices["pretrained"] else 1), batch_size)
     if choices["pretrained"]:
-        return 2e-3 * gentleness
+        # AdamW's steps do not scale with the weights, and pretrained weights differ tenfold in size.
+        sizes = [weight.detach().square().mean().sqrt().item() for weight in model.parameters() if weight.ndim > 1]
+        return min(6e-3, max(1e-5, median(sizes) * (0.02 if batch_norms(model) else 0.01)))
     return (0.01 if optimizer == "muon" else 3e-3) * gentleness
 
 
 def _scratch_epochs(choices: Choices, budget: Budget, image_work: float) -> float:
-    step_share = fmean(phase_costs(choices["size"], choices["start_size"]))
+    step_share = fmean(progressive_costs(choices["size"], choices["start_size"]))
     epochs = budget.for_scratch(choices["size"], image_work) / (3 * image_work * step_share * budget.data.images)
     return min(epochs, most_useful_epochs(False))
 

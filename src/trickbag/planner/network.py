@@ -4,12 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from timm.layers import DropPath
+from torch import Tensor, nn
 
 from .. import tricks
 from ..errors import InputError
 from ..models import create_model, traits
-from ..models.anatomy import batch_norms, shrink_stem
+from ..models.anatomy import shrink_stem
 from ..models.blueprint import Blueprint, add_branches
 from ..randomness import torch_seed
 from ..recipe import Choices
@@ -59,22 +60,14 @@ def _create(choices: Choices, name: str, class_count: int, download: bool) -> nn
         except (ValueError, AssertionError) as error:
             raise InputError(f"{name} cannot be built at {spell('size', choices['size'])}: {error}") from None
 
-    arguments: dict[str, Any] = {}
-    if rate := choices["stochastic_depth"]:
-        try:
-            dropped = [module for module in create(drop_path_rate=rate).modules() if _drops_paths(module)]
-        except TypeError:
-            dropped = []
-        if dropped:
-            arguments["drop_path_rate"] = rate
-        else:
-            choices.force("stochastic_depth", 0.0, f"{name} has no branches that can be dropped", overridden_by="model")
-        torch.manual_seed(torch_seed(choices["seed"], "weights"))
-    return create(pretrained=download, **arguments)
-
-
-def _drops_paths(module: nn.Module) -> bool:
-    return type(module).__name__ == "DropPath" and getattr(module, "drop_prob", 0) > 0
+    rate = choices["stochastic_depth"]
+    try:  # Also at a rate of 0, since some networks have another by default.
+        model = create(pretrained=download, drop_path_rate=rate)
+    except TypeError:
+        model = create(pretrained=download)
+    if not any(isinstance(module, DropPath) and module.drop_prob for module in model.modules()):
+        choices.force("stochastic_depth", 0.0, f"{name} has no branches that can be dropped", overridden_by="model")
+    return model
 
 
 def _initialize(choices: Choices, name: str, model: nn.Module) -> None:
@@ -82,9 +75,9 @@ def _initialize(choices: Choices, name: str, model: nn.Module) -> None:
         return
     # timm builds many networks with their last gammas at zero already, which shows where they are.
     if not choices.values.get("zero_gamma", True):
-        for norm in _zeroed_norms(model):
-            nn.init.ones_(norm.weight)
-    elif tricks.zero_gamma(model) or _zeroed_norms(model):
+        for scale in _zeroed_scales(model):
+            nn.init.ones_(scale)
+    elif tricks.zero_gamma(model) or _zeroed_scales(model):
         choices.suggest(zero_gamma=True)
     else:
         choices.force("zero_gamma", False, f"{name} has no residual block that ends in a norm", overridden_by="model")
@@ -92,8 +85,10 @@ def _initialize(choices: Choices, name: str, model: nn.Module) -> None:
         {"xavier": tricks.xavier_init, "he": tricks.he_init}[choices["init"]](model)
 
 
-def _zeroed_norms(model: nn.Module) -> list[Any]:
-    return [norm for norm in batch_norms(model) if norm.affine and not norm.weight.any()]
+def _zeroed_scales(model: nn.Module) -> list[Tensor]:
+    """A weight of rank 1 is a norm's scale, whatever the kind of norm."""
+    weights = (getattr(module, "weight", None) for module in model.modules())
+    return [weight for weight in weights if isinstance(weight, Tensor) and weight.ndim == 1 and not weight.any()]
 
 
 def _set_shake(choices: Choices, name: str, model: nn.Module) -> None:

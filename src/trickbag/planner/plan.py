@@ -2,9 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
-import torch
 from torch import nn
 
 from .. import tricks
@@ -12,21 +10,19 @@ from ..data.dataset import has_validation
 from ..data.index import Index
 from ..deadline import Deadline
 from ..errors import InputError
+from ..hardware import Hardware
 from ..models import traits
-from ..models.anatomy import Cost, batch_norms, heads, measure, stages
+from ..models.anatomy import Cost, batch_norms, first_convs, heads, stages
 from ..models.blueprint import Blueprint
 from ..recipe import Choices
-from ..recipe.options import spell
-from ..training.hardware import Hardware
-from . import defaults
+from ..recipe.choices import DATA
+from . import constraints, defaults
 from .budget import Budget, make_budget
 from .network import build_network
 from .start import Start, local_start
-from .survey import Survey, survey
+from .survey import survey
 
 _BYTES_AN_ACTIVATION = 14  # With its norm's and its activation's copies, in float32.
-_WORK_THAT_REPAYS_COMPILING = 2e16
-_CHANGE_PIXELS = ("crop", "color_jitter", "pca_noise", "trivial_augment", "random_erasing", "mixup", "cutmix")
 
 
 @dataclass(frozen=True)
@@ -40,20 +36,22 @@ class Plan:
 def plan(choices: Choices, index: Index, hardware: Hardware, deadline: Deadline | None) -> Plan:
     """Settle all but what `fit_to_image_count` does, which needs the images decoded."""
     if has_validation(index):
-        choices.force("val_fraction", None, "the data has its own validation split")
+        choices.force("val_fraction", None, "the data has its own validation split", overridden_by=DATA)
     data = survey(index, choices["val_fraction"] or 0)
     start = local_start(choices)
-    _settle_machine(choices, hardware)
+    constraints.settle_machine(choices, hardware)
     budget = make_budget(data, hardware, choices, deadline)
     name = _settle_model_and_size(choices, start, budget)
     model, blueprint, kept_rows = build_network(choices, name, start, data.classes)
-    _check_size(model, name, choices["size"])
+    constraints.check_size(model, name, choices["size"])
     cost = budget.cost(model, choices["size"])
     if start and start.card:
         choices.notes.append(f"Kept the head's rows of {kept_rows} of {len(data.classes)} classes from {start.path}.")
 
     if choices["freeze"] >= len(cost.before_stage):
         choices.force("freeze", 0, f"{name} has {len(cost.before_stage) - 1} stages to freeze")
+    if not first_convs(model):
+        choices.force("whiten", False, f"{name} does not start with a convolution", overridden_by="model")
     if len(heads(model)) != 1 or "bias" not in heads(model)[0].state_dict():
         choices.force("fit_head", False, f"the head of {name} is not one linear layer", overridden_by="model")
     if choices["pretrained"]:
@@ -65,10 +63,10 @@ def plan(choices: Choices, index: Index, hardware: Hardware, deadline: Deadline 
         defaults.suggest_scratch(choices, budget, cost)
     defaults.suggest_common(choices, data)
     if choices["start_size"] < 1:
-        _check_start_size(choices, model, name)
-    _settle_dependent_options(choices)
-    _settle_compilation(choices, budget, cost)
-    _settle_feature_cache(choices, model, cost, data, hardware)
+        constraints.check_start_size(choices, model, name)
+    constraints.settle_dependent_options(choices)
+    constraints.settle_compilation(choices, budget, cost)
+    constraints.settle_feature_cache(choices, model, cost, data, hardware)
     return Plan(model, blueprint, cost, start)
 
 
@@ -98,8 +96,8 @@ def fit_to_image_count(choices: Choices, planned: Plan, images: int, hardware: H
         if "lr" in choices.preset and is_sgd:
             choices.values["lr"] = tricks.linear_scaling(choices.preset["lr"], batch_size, choices.preset["batch_size"])
         else:
-            lr = defaults.default_lr(choices, bool(batch_norms(planned.model)))
-            choices.force("lr", float(f"{lr:.3g}"), "it is a rate for SGD")
+            lr = defaults.default_lr(choices, planned.model)
+            choices.force("lr", float(f"{lr:.2g}"), "it is a rate for SGD")
 
 
 def _settle_model_and_size(choices: Choices, start: Start | None, budget: Budget) -> str:
@@ -113,7 +111,7 @@ def _settle_model_and_size(choices: Choices, start: Start | None, budget: Budget
         name: str | None = start.blueprint.name
         inherited = start.card.preprocess
         choices.suggest(size=inherited.size)
-        if "crop" not in choices.given:
+        if not choices.given.keys() & {"crop", "crop_fraction"}:
             choices.suggest(resize=inherited.resize)
     else:
         name = choices["model"] or (defaults.PRETRAINED_MODEL if choices["pretrained"] else None)
@@ -122,7 +120,7 @@ def _settle_model_and_size(choices: Choices, start: Start | None, budget: Budget
         choices.notes.append(f"{name} has no pretrained weights, so it is trained from scratch.")
 
     if choices["pretrained"]:
-        for option, plain in (("zero_gamma", False), ("init", "default")):
+        for option, plain in (("zero_gamma", False), ("init", "default"), ("whiten", False)):
             choices.force(option, plain, "it would erase the pretrained weights", overridden_by="pretrained")
     else:
         for option, untrained in (("freeze", 0), ("fit_head", False)):
@@ -132,110 +130,5 @@ def _settle_model_and_size(choices: Choices, start: Start | None, budget: Budget
     defaults.suggest_size(choices, name, budget)
     defaults.suggest_start_size(choices, name)
     name = name or defaults.scratch_model(choices, budget)
-    choices.suggest(model=name)
+    choices.suggest(model=name, whiten=name.startswith("sprint"))
     return name
-
-
-def _check_size(model: nn.Module, name: str, size: tuple[int, int]) -> None:
-    try:
-        measure(model, size)
-    except (RuntimeError, AssertionError, ValueError) as error:
-        usual = spell("size", traits(name).size)
-        raise InputError(f"{name} cannot take images of {size[0]}x{size[1]} pixels. Try {usual}.") from error
-
-
-def _check_start_size(choices: Choices, model: nn.Module, name: str) -> None:
-    sizes = {tricks.progressive_size(done / 10, choices["size"], choices["start_size"]) for done in range(10)}
-    try:
-        for size in sizes:
-            _check_size(model, name, size)
-    except InputError:
-        choices.force("start_size", 1.0, f"{name} cannot take the smaller sizes", overridden_by="model")
-
-
-def _settle_dependent_options(choices: Choices) -> None:
-    if choices["teacher"]:
-        choices.values["teacher"] = str(Path(choices["teacher"]).expanduser().resolve())
-    else:
-        choices.force("temperature", None, "there is no --teacher")
-    if not choices["flip"]:
-        choices.force("alternate_flips", False, "flips are off", overridden_by="flip")
-    if choices["crop"] and choices["crop_area"] == 1 and choices["shift"] == 0:
-        choices.force("crop", False, "with --crop-area 1 and --shift 0 there is nothing to draw")
-    elif not choices["crop"]:
-        for option, nothing in (("crop_area", 1), ("shift", 0)):
-            if choices[option] != nothing:
-                choices.force(option, None, "random crops are off", overridden_by="crop")
-        asked = choices.options
-        if (
-            asked.get("crop") is False
-            and choices["resize"] == "crop"
-            and not asked.keys() & {"resize", "crop_fraction"}
-        ):
-            choices.force("resize", "squash", "--no-crop keeps the edges", overridden_by="crop")
-    if not choices["crop"]:
-        choices.values |= {"crop_area": None, "shift": None}
-    if choices["resize"] != "crop":
-        overriding = "resize" if "resize" in choices.options else "crop"
-        choices.force(
-            "crop_fraction",
-            None,
-            f"--resize {choices['resize']} keeps the whole image",
-            overridden_by=overriding,
-        )
-    if not choices["weight_decay"]:
-        choices.force("bias_decay", False, "the weight decay is 0", overridden_by="weight_decay")
-    if choices["optimizer"] == "nesterov" and not choices["momentum"]:
-        choices.force("optimizer", "sgd", "the momentum is 0", overridden_by="momentum")
-
-
-def _settle_machine(choices: Choices, hardware: Hardware) -> None:
-    choices.values["device"] = str(hardware.device)
-    if choices["precision"] == "float16" and not hardware.is_gpu and "precision" not in choices.given:
-        choices.force("precision", hardware.fast_precision, "it is slow on a CPU")
-    choices.suggest(precision=hardware.fast_precision, validate_every=int(hardware.is_gpu and not choices["time"]))
-    if hardware.is_gpu or choices["precision"] != "float32":
-        choices.force(
-            "winograd", False, "it is for float32 on a CPU", overridden_by="device" if hardware.is_gpu else "precision"
-        )
-    elif choices["compile"]:
-        choices.force("winograd", False, "the compiler brings its own convolutions", overridden_by="compile")
-    choices.suggest(winograd=True)
-
-
-def _settle_compilation(choices: Choices, budget: Budget, cost: Cost) -> None:
-    if choices["dropout"]:
-        choices.force("compile", False, "dropout's own random stream cannot be compiled", overridden_by="dropout")
-    # Compiling takes about a minute for each size. On a CPU it gains nothing, and under --time it is not planned for.
-    is_long = choices["epochs"] * budget.data.images * cost.multiply_adds > _WORK_THAT_REPAYS_COMPILING
-    choices.suggest(compile=is_long and choices["device"].startswith("cuda") and not choices["time"])
-
-
-def _settle_feature_cache(choices: Choices, model: nn.Module, cost: Cost, data: Survey, hardware: Hardware) -> None:
-    if not choices.values.get("cache_features", True):
-        return
-    varying = [name for name in (*_CHANGE_PIXELS, "teacher") if choices[name]]
-    varying += ["start_size"] * (choices["start_size"] < 1)
-    if not choices["freeze"]:
-        choices.force("cache_features", False, "no stage is frozen", overridden_by="freeze")
-    elif varying:
-        because = f"{spell(varying[0], choices[varying[0]])} needs the images in every step"
-        choices.force("cache_features", False, because, overridden_by=varying[0])
-    elif not _splits_exactly(model, stages(model)[choices["freeze"] - 1], choices["size"]):
-        choices.force("cache_features", False, "the network cannot be cut there", overridden_by="model")
-    else:
-        sides = 2 if choices["flip"] else 1
-        value_bytes = 4 if choices["precision"] == "float32" else 2
-        needed = sides * data.images * cost.stage_outputs[choices["freeze"]] * value_bytes
-        repays = choices["epochs"] + choices["fit_head"] > sides
-        choices.suggest(cache_features=repays and needed <= hardware.activation_memory / 2)
-
-
-@torch.no_grad()
-def _splits_exactly(model: nn.Module, last: str, size: tuple[int, int]) -> bool:
-    front, back = tricks.split_after(model.eval(), last)
-    probe = torch.linspace(-2, 2, 3 * size[0] * size[1]).mul(97).sin().view(1, 3, *size)
-    try:
-        return torch.allclose(back(front(probe).clone()), model(probe), rtol=1e-4, atol=1e-6)
-    except Exception:  # Whatever the network's own code makes of an input that it did not expect.
-        return False

@@ -11,6 +11,7 @@ from .options import OPTIONS, Recipe, parse_option, spell
 from .presets import PRESETS
 
 _PLAIN = Recipe()
+DATA = "data"  # Like an option, the data is given with the command and outranks a file.
 
 
 class Choices:
@@ -52,7 +53,7 @@ class Choices:
         """
         if name in self.values and self.values[name] != value:
             wanted = spell(name, self.values[name])
-            if name in self.options or (name in self.given and overridden_by not in self.options):
+            if name in self.options or (name in self.given and overridden_by not in {*self.options, DATA}):
                 raise InputError(f"{wanted} cannot apply: {because}.")
             if name in self.preset or name in self.given:
                 self.notes.append(f"Left out the recipe's {wanted}: {because}.")

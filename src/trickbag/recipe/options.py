@@ -37,6 +37,7 @@ class Recipe:
     )
     init: str = _option("default", NETWORK, choice("default", "xavier", "he"), "Initial weights.")
     zero_gamma: bool = _option(False, NETWORK, SWITCH, "Start each residual block as the identity.")
+    whiten: bool = _option(False, NETWORK, SWITCH, "Set the first conv to whiten the data's patches, and freeze it.")
     freeze: int = _option(0, NETWORK, whole(0), "How many of the first stages keep their weights.")
     fit_head: bool = _option(False, NETWORK, SWITCH, "Fit the head to the pretrained features first.")
 

@@ -7,6 +7,7 @@ _AS_IN_A_PAPER: dict[str, Any] = {
     "pretrained": False,
     "small_stem": False,
     "zero_gamma": False,
+    "whiten": False,
     "start_size": 1.0,
     "balance": 0.0,
     "momentum": 0.9,

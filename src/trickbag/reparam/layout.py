@@ -1,4 +1,4 @@
-"""Fold a scale into a layer from which reshapes, transpositions, averages or a concatenation separate it."""
+"""Fold a scale into a layer from which reshapes, transpositions, pools or a concatenation separate it."""
 
 import math
 from collections.abc import Callable
@@ -44,7 +44,7 @@ Edits = list[Callable[[], None]]
 
 def _fold_upstream(origin: Node, scale: Scale, start: Node) -> Edits:
     path, node = [], start
-    while is_private(node, sizes_matter=False) and _only_moves_values(node):
+    while is_private(node, sizes_matter=False) and _commutes(node, scale):
         path.append(node)
         node = operand(node)
     if not is_private(node, sizes_matter=False):
@@ -61,7 +61,7 @@ def _fold_upstream(origin: Node, scale: Scale, start: Node) -> Edits:
 
 def _fold_downstream(origin: Node, scale: Scale, node: Node) -> Edits:
     path = []
-    while is_private(node, sizes_matter=False) and _only_moves_values(node := readers(node)[0]):
+    while is_private(node, sizes_matter=False) and _commutes(node := readers(node)[0], scale):
         path.append(node)
     layer = facts(node).step
     if not path or not isinstance(layer, Conv) or not layer.is_layer:
@@ -87,10 +87,14 @@ def _fold_into_pieces(origin: Node, scale: Scale, cat: Node) -> Edits:
     return edits
 
 
-def _averaged_axes(node: Node) -> list[int] | None:
-    """The axes, from the end, over which a node takes means."""
+def _is_max_pool(node: Node) -> bool:
+    return op_name(node) in ("max_pool1d", "max_pool2d", "max_pool3d")
+
+
+def _pooled_axes(node: Node) -> list[int] | None:
+    """The axes, from the end, over which a node takes means or maxima."""
     name = op_name(node)
-    if name.startswith("adaptive_avg_pool"):
+    if name.startswith("adaptive_avg_pool") or _is_max_pool(node):
         return list(range(-int(name[-2]), 0))
     if name != "mean" or len(node.all_input_nodes) > 1:
         return None
@@ -100,9 +104,11 @@ def _averaged_axes(node: Node) -> list[int] | None:
     return [axis % rank - rank for axis in axes] or None
 
 
-def _only_moves_values(node: Node) -> bool:
-    """Whether a scale of single numbers would commute with this node."""
-    moves = op_name(node) in RESHAPES or axis_order(node) or _averaged_axes(node)
+def _commutes(node: Node, scale: Scale) -> bool:
+    """Whether the scale can change places with this node, if its axis allows."""
+    if _is_max_pool(node) and not (scale.factor >= 0).all():
+        return False  # a negative factor would turn maxima into minima
+    moves = op_name(node) in RESHAPES or axis_order(node) or _pooled_axes(node)
     source = node.args[0] if node.args else None
     return bool(moves) and isinstance(source, Node) and source.op != "get_attr" and not facts(node).reads_overwritten
 
@@ -128,11 +134,11 @@ def _carry(origin: Node, scale: Scale, path: list[Node], axis: int, upstream: bo
 def _moved_axis(node: Node, axis: int, upstream: bool) -> int:
     """Where `axis` lies on the other side of a transposition or a mean."""
     rank = len(facts(operand(node)).shape)
-    averaged = _averaged_axes(node) or []
-    vanished = averaged if len(facts(node).shape) < rank else []
+    pooled = _pooled_axes(node) or []
+    vanished = pooled if len(facts(node).shape) < rank else []
     sources = axis_order(node) or [own for own in range(-rank, 0) if own not in vanished]
     source_axis = sources[axis] if upstream else axis
-    if source_axis in averaged:
+    if source_axis in pooled:
         raise NotExact
     return source_axis if upstream else sources.index(axis) - len(sources)
 

@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -56,8 +55,7 @@ def fingerprint(digest: bytes) -> bytes:
 
 
 def data_identity(index: Index) -> str:
-    root = os.path.join(index.root, "")  # noqa: PTH118 (the trailing separator is the point)
-    listing = sorted(sample.path.removeprefix(root).replace(os.sep, "/") for sample in index.samples)
+    listing = sorted(map(index.relative, index.samples))
     return hashlib.blake2b(ascii(listing).encode(), digest_size=8).hexdigest()
 
 

@@ -8,18 +8,16 @@ import numpy as np
 from ..console import note
 from ..data.dataset import has_validation, report_unreadable, training_pool
 from ..data.decode import Unreadable
-from ..data.index import Index, Sample
+from ..data.index import Index, Sample, split_named
 from ..errors import InputError, some_of
 from .card import data_identity, fingerprint
 from .classifier import Classifier
 from .metrics import scores
 
-_SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test", "all": "all"}
-
 
 def score(model: Classifier, index: Index, split: str | None = None) -> dict[str, Any]:
-    name = _SPLITS.get(split.lower()) if split else _default_split(model, index)
-    if name is None:
+    name = (split_named(split) or split.lower()) if split else _default_split(model, index)
+    if name not in ("train", "val", "test", "all"):
         raise InputError(f"--split must be train, val, test or all, not {split!r}.")
     samples, wanted = _select(model, index, name)
     numbers = {label: number for number, label in enumerate(model.classes)}
@@ -44,6 +42,9 @@ def score(model: Classifier, index: Index, split: str | None = None) -> dict[str
 
     logits = model.logits(views(), min(len(samples), len(wanted or samples)), "Scoring")
     report_unreadable(unreadable)
+    if not split and wanted and not wanted <= {*map(fingerprint, digests)}:
+        note("These files have the names of the run's own, but other pictures: scoring them all.")
+        return score(model, index, "test" if _has_test(index) else "all")
     if not labels:
         raise InputError(f"{index.root} has no readable image in a {name} split. --split all scores every image.")
     return scores(logits, np.array(labels)) | {
@@ -57,7 +58,11 @@ def score(model: Classifier, index: Index, split: str | None = None) -> dict[str
 def _default_split(model: Classifier, index: Index) -> str:
     if has_validation(index) or data_identity(index) == model.seen.data:
         return "val"
-    return "test" if any(sample.split == "test" for sample in index.samples) else "all"
+    return "test" if _has_test(index) else "all"
+
+
+def _has_test(index: Index) -> bool:
+    return any(sample.split == "test" for sample in index.samples)
 
 
 def _select(model: Classifier, index: Index, name: str) -> tuple[list[Sample], frozenset[bytes] | None]:

@@ -31,7 +31,8 @@ def new_run_folder(out: str | os.PathLike[str] | None, index: Index) -> Iterator
         yield folder
     except BaseException:
         if not (folder / WEIGHTS).exists():
-            (folder / RECIPE).unlink(missing_ok=True)
+            for name in (RECIPE, SPLIT):
+                (folder / name).unlink(missing_ok=True)
             for path in made:
                 if not any(path.iterdir()):
                     path.rmdir()

@@ -11,11 +11,11 @@ from torch import nn
 
 from ..console import note
 from ..formats import check_version
+from ..hardware import find_hardware
 from ..models.anatomy import batch_norms, measure
 from ..models.blueprint import Blueprint, Normalize
 from ..recipe import Recipe, read_recipe
 from ..reparam import ReparamError, fuse
-from ..training.hardware import find_hardware
 from ..tricks import winograd
 from .card import Card, Seen
 from .classifier import Classifier

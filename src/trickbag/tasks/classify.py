@@ -13,17 +13,17 @@ from .. import tricks
 from ..console import progress
 from ..data.batches import Batches
 from ..deadline import Deadline
-from ..models.anatomy import heads, stages
+from ..hardware import Hardware
+from ..models.anatomy import first_convs, heads, stages
 from ..models.blueprint import Blueprint, Normalize
 from ..randomness import stream
 from ..recipe import Recipe
-from ..training.compiled import Compiled
-from ..training.guards import SETTLING_STEPS
-from ..training.hardware import Hardware
+from .compiled import EAGER_STEPS, Compiled
 from .teacher import Teacher
 
 _HEAD_FIT_IMAGES = 2048
 _HEAD_FIT_IMAGES_A_CLASS = 10
+_PIXELS_TO_WHITEN_ON = 2_000_000
 _CPU_PIXELS_A_PASS = 800_000
 
 
@@ -51,11 +51,15 @@ class Classify:
         self.frozen = tricks.freeze(model, stages(model)[recipe.freeze - 1]) if recipe.freeze else []
         self.network = model  # The part that runs in a step.
         self.features: Tensor | None = None  # The frozen part's output for each image, then for each mirrored.
+        if recipe.whiten:
+            self._whiten()
         if recipe.cache_features:
             self._cache_features()
         if recipe.fit_head:
             self._fit_head()
-        self.compiled = Compiled(self.network, hardware.device.type == "cuda") if recipe.compile else None
+        # A CUDA graph overwrites its gradients, so they cannot be accumulated.
+        cuda_graphs = hardware.device.type == "cuda" and recipe.accumulate == 1
+        self.compiled = Compiled(self.network, cuda_graphs) if recipe.compile else None
 
     def enter_training_mode(self) -> None:
         self.model.train()
@@ -75,8 +79,7 @@ class Classify:
             if self.recipe.dropout:
                 rng = stream(self.recipe.seed, f"dropout {part}", step)
                 hooks.enter_context(self._before_head(lambda x: tricks.dropout(x, self.recipe.dropout, rng=rng)))
-            # Batch norm's momentum changes in the first steps, and each change would compile anew.
-            network = self.compiled if self.compiled and step >= SETTLING_STEPS else self.network
+            network = self.compiled if self.compiled and step >= EAGER_STEPS else self.network
             logits = network(inputs if self.features is not None else self._input(inputs)).float()
         if self.teacher and self.recipe.temperature:
             return tricks.distillation_loss(logits, self.teacher(inputs), targets, self.recipe.temperature)
@@ -112,6 +115,12 @@ class Classify:
             for start in range(0, len(chosen), group):
                 yield chosen[start : start + group]
                 update(min(1, (start + group) / len(chosen)))
+
+    def _whiten(self) -> None:
+        count = max(8, _PIXELS_TO_WHITEN_ON // (self.recipe.size[0] * self.recipe.size[1]))
+        chosen = stream(self.recipe.seed, "whitening").permutation(self.image_count)[:count]
+        images = self._input(self.batches.plain(chosen, np.zeros(len(chosen), dtype=bool)))
+        tricks.whiten(max(first_convs(self.model), key=lambda conv: conv.weight.numel()), images)
 
     def _cache_features(self) -> None:
         front, self.network = tricks.split_after(self.model, stages(self.model)[self.recipe.freeze - 1])

@@ -8,8 +8,8 @@ from torch import nn
 
 from ..errors import TrainingDiverged
 from ..models.anatomy import batch_norms
+from ..tasks.compiled import EAGER_STEPS
 
-SETTLING_STEPS = 10
 _WINDOW = 20
 _BLOW_UP = 100
 
@@ -26,7 +26,7 @@ class NormStatistics:
     def forget_initial_values(self, step: int) -> None:
         """Average the first batches evenly, or a short run would end with much of its initial 0 and 1."""
         for norm, momentum in self.momenta.items():
-            norm.momentum = max(momentum, 1 / (step + 1)) if step < SETTLING_STEPS else momentum
+            norm.momentum = max(momentum, 1 / (step + 1)) if step < EAGER_STEPS else momentum
 
     def undo_if_not_finite(self) -> None:
         """Decided on the device, so that the host need not wait for it."""

@@ -1,8 +1,7 @@
 """One run, from its choices to its folder."""
 
-import os
 import time
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -17,6 +16,7 @@ from ..data.index import Index
 from ..data.preprocess import Preprocess
 from ..deadline import Deadline
 from ..formats import VERSION
+from ..hardware import Hardware, find_hardware
 from ..planner import Plan, fit_to_image_count, most_useful_epochs, plan
 from ..recipe import Choices, Recipe, write_recipe
 from ..runs import folder as files
@@ -30,7 +30,7 @@ from ..tasks.teacher import Teacher
 from ..tricks import winograd
 from .announce import announce
 from .guards import diverged
-from .hardware import find_hardware
+from .history import History
 from .loop import fit
 from .pace import TimedPace, fixed_pace
 
@@ -41,54 +41,37 @@ _FEWEST_STEPS = 5
 def train_run(choices: Choices, index: Index, folder: Path, started: float) -> Run:
     hardware = find_hardware(choices.values.get("device", "auto"))
     deadline = Deadline(started, choices["time"]) if choices["time"] else None
-    with hardware.tuned(), ExitStack() as speedups:
+    with hardware.tuned():
         planned = plan(choices, index, hardware, deadline)
         draft = choices.recipe()
         teacher = Teacher(Path(draft.teacher), index.classes, draft.device) if draft.teacher else None
-        data = prepare(index, _preprocess(draft, planned), zoom_for(draft), draft.val_fraction, deadline)
+        known = _already_trained_on(planned, teacher)
+        data = prepare(
+            index,
+            _preprocess(draft, planned),
+            zoom_for(draft),
+            draft.val_fraction,
+            deadline,
+            is_known=lambda digest: fingerprint(digest) in known,
+        )
         fit_to_image_count(choices, planned, len(data.train), hardware)
-        recipe = choices.recipe()
-        write_recipe(recipe, folder / files.RECIPE)
+        write_recipe(choices.recipe(), folder / files.RECIPE)
         announce(choices, data, planned)
-        seen = _seen(index, data, planned, teacher)
-        teacher_metrics = {"teacher_top1": teacher.introduce(data.val)} if teacher else {}
+        trained, validated = (frozenset(map(fingerprint, split.digests)) for split in (data.train, data.val))
+        seen = Seen(data_identity(index), known | trained, validated)
+        if overlap := seen.count_trained(data.val.digests + data.test.digests):
+            note(f"The start or the teacher has learnt {overlap:,} of the scored images: the score will be too high.")
+        metrics = {"teacher_top1": teacher.introduce(data.val)} if teacher else {}
 
-        model = hardware.place(planned.model)
-        if recipe.winograd:
-            speedups.enter_context(winograd(model))
-        run = Run(folder, model, planned.blueprint, Card(data.classes, data.preprocess))
-
-        def logits(split: Split) -> tuple[np.ndarray, np.ndarray]:
-            return run.logits(split.views(), len(split), "Scoring"), split.labels(data.classes)
-
-        batches = Batches(data.train, data.classes, recipe, hardware.device)
-        if deadline:
-            deadline = _reserve_for_scoring(deadline, run, data, recipe)
-        task = Classify(model, planned.blueprint, batches, recipe, hardware, teacher, deadline)
-        most_steps = round(most_useful_epochs(recipe.pretrained) * len(data.train) / recipe.batch_size)
-        timed = TimedPace(recipe, deadline.end, most_steps) if deadline else None
-        pace = timed or fixed_pace(recipe, len(data.train))
-        history = fit(task, recipe, hardware, pace, validate=lambda: scores(*logits(data.val))["top1"])
-        del task, batches
-        model.requires_grad_(True)
-        if timed:
-            write_recipe(timed.as_run(len(data.train)), folder / files.RECIPE)
-            if timed.ended_early:
-                note(f"Ending early, after {history.rows[-1]['epoch']:.0f} epochs: more would not help.")
-
-        val_logits, val_labels = logits(data.val)
-        if not np.isfinite(val_logits).all():
-            raise diverged("the network's outputs are not finite", recipe.lr)
-        run.card = replace(run.card, temperature=fit_temperature(val_logits, val_labels))
+        run = Run(folder, hardware.place(planned.model), planned.blueprint, Card(data.classes, data.preprocess))
+        history = _train(run, choices.recipe(), data, hardware, teacher, deadline)
+        metrics |= _calibrate_and_score(run, data, choices["lr"])
         _write_split(folder, index, data, seen)
-        save_model(folder, model, planned.blueprint, run.card)
-        metrics = scores(val_logits, val_labels) | teacher_metrics
-        if len(data.test):
-            metrics |= {f"test_{name}": value for name, value in scores(*logits(data.test)).items()}
+        save_model(folder, run.model, run.blueprint, run.card)
 
     history.rows[-1]["val_top1"] = metrics["top1"]
     history.write(folder / files.HISTORY)
-    metrics |= {
+    facts = {
         "classes": data.classes,
         "train_images": len(data.train),
         "trained_on": seen.count_trained(data.val.digests),
@@ -98,8 +81,44 @@ def train_run(choices: Choices, index: Index, folder: Path, started: float) -> R
         "temperature": run.card.temperature,
         "seconds": round(time.monotonic() - started, 2),
     }
-    files.write_json(folder / files.METRICS, {"format_version": VERSION, **metrics})
+    files.write_json(folder / files.METRICS, {"format_version": VERSION, **metrics, **facts})
     return run
+
+
+def _train(
+    run: Run, recipe: Recipe, data: Dataset, hardware: Hardware, teacher: Teacher | None, deadline: Deadline | None
+) -> History:
+    count, timed = len(data.train), None
+    if deadline:
+        deadline = _reserve_for_scoring(deadline, run, data, recipe)
+        most_steps = round(most_useful_epochs(recipe.pretrained) * count / recipe.batch_size)
+        timed = TimedPace(recipe, deadline.end, most_steps)
+    batches = Batches(data.train, data.classes, recipe, hardware.device)
+    with winograd(run.model) if recipe.winograd else nullcontext():
+        task = Classify(run.model, run.blueprint, batches, recipe, hardware, teacher, deadline)
+        pace = timed or fixed_pace(recipe, count)
+        history = fit(task, recipe, hardware, pace, validate=lambda: scores(*_logits(run, data.val))["top1"])
+    run.model.requires_grad_(True)
+    if timed:
+        write_recipe(timed.as_run(count), run.path / files.RECIPE)
+        if timed.ended_early:
+            note(f"Ending early, after {history.rows[-1]['epoch']:.0f} epochs: more would not help.")
+        if timed.was_cut_short:
+            note("The time ran out before the schedule ended, so the model is undertrained. Allow more time.")
+    return history
+
+
+def _calibrate_and_score(run: Run, data: Dataset, lr: float) -> dict[str, Any]:
+    logits, labels = _logits(run, data.val)
+    if not np.isfinite(logits).all():
+        raise diverged("the network's outputs are not finite", lr)
+    run.card = replace(run.card, temperature=fit_temperature(logits, labels))
+    test = scores(*_logits(run, data.test)) if len(data.test) else {}
+    return scores(logits, labels) | {f"test_{name}": value for name, value in test.items()}
+
+
+def _logits(run: Run, split: Split) -> tuple[np.ndarray, np.ndarray]:
+    return run.logits(split.views(), len(split), "Scoring"), split.labels(run.classes)
 
 
 def _reserve_for_scoring(deadline: Deadline, run: Run, data: Dataset, recipe: Recipe) -> Deadline:
@@ -121,27 +140,17 @@ def _preprocess(recipe: Recipe, planned: Plan) -> Preprocess:
     return Preprocess(recipe.size, recipe.resize, recipe.crop_fraction or 1.0, levels)
 
 
-def _seen(index: Index, data: Dataset, planned: Plan, teacher: Teacher | None) -> Seen:
-    """What a starting run or a teacher was trained on has shaped this model too."""
-    trained = frozenset(map(fingerprint, data.train.digests))
-    ancestors = {teacher.run.path} if teacher else set()
+def _already_trained_on(planned: Plan, teacher: Teacher | None) -> frozenset[bytes]:
+    """What a starting run or a teacher was trained on shapes this model too."""
+    ancestors = [teacher.run.path] if teacher else []
     if planned.start and planned.start.card:
-        ancestors.add(planned.start.path if planned.start.path.is_dir() else planned.start.path.parent)
-    for ancestor in sorted(ancestors):
-        if (ancestor / files.SPLIT).exists():
-            earlier = read_seen(ancestor)
-            trained |= earlier.trained
-            if overlap := earlier.count_trained(data.val.digests + data.test.digests):
-                note(
-                    f"{ancestor} was trained on {overlap:,} of the images to be scored, so the score will be too high."
-                )
-    return Seen(data_identity(index), trained, frozenset(map(fingerprint, data.val.digests)))
+        ancestors.append(planned.start.path if planned.start.path.is_dir() else planned.start.path.parent)
+    return frozenset().union(*(read_seen(path).trained for path in ancestors if (path / files.SPLIT).exists()))
 
 
 def _write_split(folder: Path, index: Index, data: Dataset, seen: Seen) -> None:
-    root = os.path.join(index.root, "")  # noqa: PTH118 (the trailing separator is the point)
     content: dict[str, Any] = {"format_version": VERSION, "root": str(index.root)}
     for name, split in (("train", data.train), ("val", data.val), ("test", data.test)):
-        content[name] = {sample.path.removeprefix(root): sample.label for sample in split.samples}
+        content[name] = {index.relative(sample): sample.label for sample in split.samples}
     content |= {"unreadable": data.unreadable, "leaked": data.leaked, "seen": seen.to_json()}
     files.write_json(folder / files.SPLIT, content, indent=1)

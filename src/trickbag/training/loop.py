@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from .. import tricks
 from ..console import progress
+from ..hardware import Hardware, subsampling_apart
 from ..randomness import torch_seed
 from ..recipe import Recipe
 from .guards import NormStatistics
-from .hardware import Hardware, subsampling_apart
 from .history import History
 from .optimizers import make_optimizers, make_scaler
 from .pace import Span, warmup_length

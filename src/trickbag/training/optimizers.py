@@ -15,10 +15,11 @@ def make_optimizers(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
     if recipe.bias_decay:
         vectors["weight_decay"] = recipe.weight_decay
     groups = [kernels, vectors]
+    fused = recipe.device != "mps"  # In torch 2.10, MPS's fused steps do not skip gradients that are not finite.
     lr, momentum = recipe.lr, recipe.momentum
     if recipe.optimizer in ("sgd", "nesterov"):
         nesterov = recipe.optimizer == "nesterov" and momentum > 0
-        return [SGD(groups, lr, momentum, nesterov=nesterov, fused=True)]
+        return [SGD(groups, lr, momentum, nesterov=nesterov, fused=fused)]
     if recipe.optimizer == "lars":
         # A layer without decay is still scaled; biases and norms only when they are decayed.
         return [tricks.Lars([kernels | {"always_adapt": True}, vectors], lr, momentum)]
@@ -29,7 +30,7 @@ def make_optimizers(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
         kernels["params"] = [parameter for parameter in kernels["params"] if parameter in head]
         if hidden:
             optimizers.append(tricks.Muon(hidden, lr, momentum, recipe.weight_decay))
-    return [*optimizers, AdamW(groups, lr, betas=(momentum, 0.999), fused=True)]
+    return [*optimizers, AdamW(groups, lr, betas=(momentum, 0.999), fused=fused)]
 
 
 def make_scaler(recipe: Recipe, device: torch.device) -> torch.amp.GradScaler:

@@ -2,13 +2,15 @@
 
 import time
 from bisect import bisect
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from statistics import median_low
 
 from ..recipe import Recipe
 from ..recipe.kinds import PHASES
-from ..tricks import progressive_size
+from ..tricks.progressive import progressive_costs
 
 Span = tuple[float, float]
 
@@ -29,12 +31,6 @@ def fixed_pace(recipe: Recipe, image_count: int) -> Iterator[Span]:
         yield from [(phase / len(counts), (phase + 1) / len(counts))] * count
 
 
-def phase_costs(size: tuple[int, int], start_size: float) -> list[float]:
-    """The work of a step in each phase, as a share of a full-size step's."""
-    sizes = (progressive_size(phase / PHASES, size, start_size) for phase in range(PHASES))
-    return [height * width / (size[0] * size[1]) for height, width in sizes]
-
-
 class TimedPace:
     """Reads progress off the clock, so the schedule ends at the deadline however the machine's speed varies.
 
@@ -49,20 +45,29 @@ class TimedPace:
     def ended_early(self) -> bool:
         return sum(self.counts) == self.most_steps
 
+    @property
+    def was_cut_short(self) -> bool:
+        """A step took so much longer than those before it that the deadline passed with the rate still high."""
+        return not self.ended_early and not any(self.counts[PHASES * 3 // 4 :])
+
     def __iter__(self) -> Iterator[Span]:
         # Each phase gets time in proportion to its steps' cost, and so about the same number of steps.
-        phase_ends = list(accumulate(phase_costs(self.recipe.size, self.recipe.start_size)))
+        phase_ends = list(accumulate(progressive_costs(self.recipe.size, self.recipe.start_size, PHASES)))
         begun = last = time.monotonic()
-        step_seconds, phase = 0.0, 0
+        recent: deque[float] = deque(maxlen=5)
+        phase = 0
         for step in range(self.most_steps):
             now = time.monotonic()
-            step_seconds += (now - last - step_seconds) * (1 if step <= 2 else 0.3)
-            last = now
+            if step == 1:  # The first step also pays for setting up, and says nothing about the others.
+                begun = now
+            elif step:
+                recent.append(now - last)
+            last, step_seconds = now, median_low(recent or [0])
             if step and now + step_seconds > self.deadline:
                 return
             is_last = now + 2 * step_seconds > self.deadline
             share = (now + step_seconds * (1 if is_last else 0.5) - begun) / max(self.deadline - begun, 1e-9)
-            by_clock = bisect(phase_ends, share * phase_ends[-1]) if step else 0
+            by_clock = bisect(phase_ends, share * phase_ends[-1])
             phase = min(PHASES - 1, max(phase, by_clock, step * PHASES // self.most_steps))
             self.counts[phase] += 1
             yield phase / PHASES, (phase + 1) / PHASES

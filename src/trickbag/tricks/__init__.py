@@ -26,6 +26,7 @@ from .shake import ShakeShake, shake_shake
 from .smoothing import smooth_labels
 from .trivial_augment import trivial_augment
 from .weight_decay import no_bias_decay
+from .whitening import whiten
 from .winograd import winograd, winograd_conv2d, winograd_share
 from .zero_gamma import zero_gamma
 
@@ -67,6 +68,7 @@ __all__ = [
     "stochastic_depth",
     "trivial_augment",
     "warmup",
+    "whiten",
     "winograd",
     "winograd_conv2d",
     "winograd_share",

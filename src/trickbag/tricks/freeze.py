@@ -13,6 +13,9 @@ def freeze(model: nn.Module, last: str) -> list[nn.Module]:
     frozen = list(split_after(model, last)[0])
     for module in frozen:
         module.requires_grad_(False).eval()
+    # A transformer's position embedding and class token belong to the model itself, and come before its blocks.
+    for parameter in model.parameters(recurse=False):
+        parameter.requires_grad_(False)
     return frozen
 
 

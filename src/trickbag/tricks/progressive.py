@@ -12,3 +12,9 @@ def progressive_size(progress: float, size: tuple[int, int], start: float = 0.5,
     scale = start + (1 - start) * stage / _STAGES
     height, width = (min(side, max(1, round(side * scale / multiple)) * multiple) for side in size)
     return height, width
+
+
+def progressive_costs(size: tuple[int, int], start: float, points: int = _STAGES + 1) -> list[float]:
+    """The work of a step, as a share of a full-size step's, at evenly spaced points of the run."""
+    sizes = (progressive_size(point / points, size, start) for point in range(points))
+    return [height * width / (size[0] * size[1]) for height, width in sizes]

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError
+from .errors import InputError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -58,6 +58,14 @@ class Hardware:
                 yield
         finally:
             torch.backends.cudnn.benchmark = benchmark
+
+
+@contextmanager
+def explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise InputError("The device ran out of memory. Raise --accumulate, or lower --size.") from error
 
 
 def find_hardware(name: str = "auto") -> Hardware:

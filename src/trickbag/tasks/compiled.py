@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from ..console import note
 
+EAGER_STEPS = 10  # Batch norm's momentum changes in the first steps, and each change would compile anew.
+
 
 class Compiled:
     """The weights stay the network's own, so nothing that is saved knows of compilation."""

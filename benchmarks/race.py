@@ -1,5 +1,7 @@
 """Race tuned timm and trickbag as whole processes with a cold cache, and draw accuracy against time.
 
+trickbag's runs are kept under runs/.
+
 python benchmarks/race.py fine-tune flowers --speedup 4 --same-epochs
 python benchmarks/race.py scratch imagenette --speedup 2 3 --plot scratch.png
 """
@@ -26,9 +28,7 @@ def timed(command):
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, *map(str, command)]
         started = time.monotonic()
-        process = subprocess.Popen(
-            command, stdout=subprocess.PIPE, cwd=scratch, env=os.environ | {"TRICKBAG_CACHE": scratch}
-        )
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"TRICKBAG_CACHE": scratch})
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.monotonic() - started

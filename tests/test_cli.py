@@ -34,7 +34,7 @@ def test_the_summary_has_the_score_its_interval_and_the_next_command(shell, shap
     _, out, err = shell("train", shapes, "--out", tmp_path / "my run", *QUICK)
     assert "top-1 on 18 images (95% interval" in out
     assert f"trickbag predict '{tmp_path / 'my run'}'" in out
-    assert "--optimizer muon" in err
+    assert "--schedule cosine" in err
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,11 @@ def test_shake_shake_counts(width, count):
     assert parameters(on_meta(f"shake26_2x{width}d", 10)) == count
 
 
+@pytest.mark.parametrize(("name", "count"), [("repvgg_b2g2", 70_846_376), ("repvgg_b3g2", 96_911_848)])
+def test_repvgg_counts(name, count):
+    assert parameters(on_meta(name)) == count
+
+
 @pytest.mark.parametrize("depth", [18, 34, 50, 101, 152])
 def test_each_tweak_is_one_step_from_the_last(depth):
     a, b, c, d = (

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from .errors import InputError
 
 _START_AND_EXIT_SECONDS = 1.5  # The interpreter's, and saving the run.
-_SECONDS_BEFORE_PROJECTING = 1.0
+_SHARE_BEFORE_PROJECTING = 0.05  # The first moments of any work are slow, and would mislead.
 
 
 @dataclass(frozen=True)
@@ -34,5 +34,5 @@ class Deadline:
     def project(self, since: float, done: float, work: str) -> None:
         """Refuse early if `work`, begun at `since` and `done` from 0 to 1, is heading past the end."""
         spent = time.monotonic() - since
-        if done and spent > _SECONDS_BEFORE_PROJECTING:
+        if done and spent > self.budget * _SHARE_BEFORE_PROJECTING:
             self.require(spent * (1 - done) / done, work)

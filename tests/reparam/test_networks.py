@@ -5,7 +5,7 @@ import timm
 import torch
 from reparam.fusion_kit import calls, count, fused_exactly, noise, parameters
 
-from trickbag.models import repmlp
+from trickbag.models import create_model, repmlp
 from trickbag.reparam import fuse, fuse_with_report
 
 
@@ -39,6 +39,7 @@ def test_transformer_keeps_no_unfused_copy():
     [
         (lambda: timm.create_model("repvgg_a0"), 9_108_968, 8_309_384),
         (lambda: timm.create_model("repvgg_b1g4"), 39_966_056, 36_125_416),
+        (lambda: create_model("repvgg_b1g2"), 45_782_376, 41_360_104),
         (repmlp.repmlp_res50, 41_071_144, 40_871_528),
         (repmlp.repmlp_res50_light, 87_038_248, 86_142_440),
     ],

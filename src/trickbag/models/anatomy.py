@@ -65,15 +65,22 @@ def shrink_stem(model: nn.Module) -> bool:
     return True
 
 
+def multiply_adds_a_value(layer: Any) -> float:
+    return layer.weight[0].numel()
+
+
 @torch.no_grad()
-def measure(model: nn.Module, size: tuple[int, int], discount: Callable[[nn.Module], float] | None = None) -> Cost:
-    """Count conv and linear multiply-adds by running one blank image through the network, in eval mode."""
+def measure(model: nn.Module, size: tuple[int, int], price: Callable[[Any], float] = multiply_adds_a_value) -> Cost:
+    """Count conv and linear multiply-adds by running one blank image through the network, in eval mode.
+
+    `price` says what one value of a layer's output counts for.
+    """
     multiply_adds = activations = 0
     before_stage, stage_outputs = [0], [3 * size[0] * size[1]]
 
     def count(layer: Any, _: Any, output: Tensor) -> None:
         nonlocal multiply_adds, activations
-        multiply_adds += round(output.numel() * layer.weight[0].numel() * (discount(layer) if discount else 1))
+        multiply_adds += round(output.numel() * price(layer))
         activations += output.numel()
 
     def end_stage(_: nn.Module, __: Any, output: Any) -> None:

@@ -10,7 +10,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import nn
 
 from ..errors import InputError, did_you_mean
-from . import repmlp, resnets, shake, sprint
+from . import repmlp, repvgg, resnets, shake, sprint
 from .hub import downloading
 
 
@@ -36,6 +36,7 @@ _OURS: dict[str, tuple[Callable[..., nn.Module], Traits]] = {
     },
     **{f"sprint{width}": (partial(sprint.Sprint, width), Traits()) for width in sprint.WIDTHS},
     **{f"shake26_2x{width}d": (partial(shake.ShakeResNet, width), Traits(_CIFAR)) for width in shake.WIDTHS},
+    **{f"repvgg_{size}g2": (partial(repvgg.repvgg_g2, size), Traits()) for size in repvgg.SIZES},
     "repmlp_res50": (repmlp.repmlp_res50, Traits(sized=True)),
     "repmlp_res50_light": (repmlp.repmlp_res50_light, Traits(sized=True)),
     "repmlp_cifar": (repmlp.repmlp_cifar, Traits(_CIFAR, sized=True)),

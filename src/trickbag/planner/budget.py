@@ -10,13 +10,14 @@ from torch.nn import functional as F
 from ..data.preprocess import Preprocess
 from ..deadline import Deadline
 from ..hardware import Hardware
-from ..models.anatomy import Cost, measure
+from ..models.anatomy import Cost, measure, multiply_adds_a_value
 from ..recipe import Choices
 from ..tricks import winograd_share
 from .survey import Survey
 
 _GPU_SPEED = 50  # The work that a GPU is given, in CPUs.
-_EFFICIENCY = 0.8  # Of a whole network, against one convolution.
+_MOVING_A_VALUE = 100  # In multiply-adds: its norm, its activation and its trips to memory.
+_EFFICIENCY = 0.9  # Of a whole network, against one convolution.
 _FILES_TIMED = 8
 
 
@@ -29,13 +30,17 @@ class Budget:
     winograd: bool = False
 
     def cost(self, model: nn.Module, size: tuple[int, int]) -> Cost:
-        return measure(model, size, winograd_share if self.winograd else None)
+        """Under --time it is corrected for what else takes time, or saves it."""
+        return measure(model, size) if self.work is None else measure(model, size, self._price)
+
+    def _price(self, layer: nn.Module) -> float:
+        return multiply_adds_a_value(layer) * (winograd_share(layer) if self.winograd else 1) + _MOVING_A_VALUE
 
     def for_fine_tuning(self, image_work: float) -> float:
         return self._left(12e12 * max(1, self.data.images / 3000) ** 0.5, image_work)
 
     def for_scratch(self, size: tuple[int, int], image_work: float) -> float:
-        return self._left(2.5e7 * (self.data.images * size[0] * size[1]) ** 0.75, image_work)
+        return self._left(1.6e6 * (self.data.images * size[0] * size[1]) ** 0.9, image_work)
 
     def _left(self, usual: float, image_work: float) -> float:
         if self.work is None:

@@ -3,7 +3,6 @@
 import math
 from statistics import fmean, median
 
-import torch
 from torch import nn
 
 from ..models import create_model, traits
@@ -11,11 +10,14 @@ from ..models.anatomy import Cost, batch_norms
 from ..models.sprint import WIDTHS
 from ..recipe import Choices
 from ..tricks import linear_scaling
+from ..tricks.muon import orthogonalizing_work
 from ..tricks.progressive import progressive_costs
 from .budget import Budget
 from .survey import Survey
 
-PRETRAINED_MODEL = "convnext_tiny.in12k_ft_in1k"
+_PRETRAINED = "convnext_tiny.in12k_ft_in1k"
+_PRETRAINED_IN_A_HURRY = "mobilenetv3_small_100.lamb_in1k"
+_PASSES_OF_FITTING_A_HEAD = 1.3
 _SIDES = (224, 192, 160, 128, 96)
 _TOLERATED_IMBALANCE = 3
 _PASSES_OF_A_SHORT_FINE_TUNING = 3
@@ -31,19 +33,31 @@ def has_own_size(name: str) -> bool:
     return traits(name).sized or name.startswith(("shake", "inception"))
 
 
+def pretrained_model(choices: Choices, budget: Budget) -> str:
+    """The accurate one, unless --time does not even cover fitting a head to it."""
+    if not choices["time"]:
+        return _PRETRAINED
+    height, width = choices.values.get("size") or _shaped(_sides(budget)[-1], budget.data)
+    work = _work_a_pixel(_PRETRAINED, budget) * height * width
+    fits = work * budget.data.images * _PASSES_OF_FITTING_A_HEAD <= budget.for_fine_tuning(work)
+    return _PRETRAINED if fits else _PRETRAINED_IN_A_HURRY
+
+
+def _sides(budget: Budget) -> list[int]:
+    """The sizes worth fine-tuning at. Pretrained filters need some room, so small images are enlarged."""
+    return [side for side in _SIDES if side <= budget.data.side * (4 if budget.gpu else 2)] or [64]
+
+
 def suggest_size(choices: Choices, name: str | None, budget: Budget) -> None:
     if "size" in choices:
         return
     data = budget.data
-    native = round(math.sqrt(data.shape[0] * data.shape[1]))
     if name and has_own_size(name):
         choices.suggest(size=traits(name).size)
     elif name is None or not choices["pretrained"]:
-        choices.suggest(size=_shaped(min(max(native, 48 if budget.gpu else 16), 160 if budget.gpu else 96), data))
+        choices.suggest(size=_shaped(min(max(data.side, 48 if budget.gpu else 16), 160 if budget.gpu else 96), data))
     else:
-        # Pretrained filters need some room, so small images are enlarged.
-        sides = [side for side in _SIDES if side <= native * (4 if budget.gpu else 2)] or [64]
-        sides += [64] * bool(choices["time"])
+        sides = _sides(budget)
         work_a_pixel = _work_a_pixel(name, budget)
         works = {side: work_a_pixel * side**2 for side in sides}
         passes = data.images * _PASSES_OF_A_SHORT_FINE_TUNING
@@ -63,11 +77,15 @@ def scratch_model(choices: Choices, budget: Budget) -> str:
     return affordable[-1] if affordable else names[0]
 
 
-def suggest_scratch(choices: Choices, budget: Budget, cost: Cost) -> None:
+def suggest_scratch(choices: Choices, budget: Budget, model: nn.Module, cost: Cost) -> None:
     epochs = _scratch_epochs(choices, budget, cost.multiply_adds)
     choices.suggest(epochs=epochs if choices["time"] else float(max(5, min(100, round(epochs)))))
     _suggest_augmentation(choices, budget.data, True, crop_area=0.6 if choices["epochs"] < 30 else 0.35)
-    choices.suggest(optimizer="muon", batch_size=_batch_size(budget.data, 256 if budget.gpu else 64), ema=True)
+    # Muon learns most from a step, but on wide layers it takes longer than the step itself.
+    muon = sum(orthogonalizing_work(weight) for weight in model.parameters() if weight.ndim > 1)
+    muon_in_images = muon / (3 * cost.multiply_adds)
+    choices.suggest(batch_size=_batch_size(budget.data, 256 if budget.gpu else 64 if muon_in_images < 32 else 128))
+    choices.suggest(optimizer="muon" if muon_in_images < max(64, choices["batch_size"]) else "adamw", ema=True)
     if choices["optimizer"] == "muon":
         choices.suggest(momentum=0.8)
 
@@ -91,7 +109,7 @@ def suggest_fine_tuning(choices: Choices, budget: Budget, cost: Cost) -> None:
     wanted = choices.values.get("epochs", _EPOCHS_OF_A_WHOLE_FINE_TUNING)
     depths = [count for count in range(len(cost.before_stage)) if cost.trained_share(count) <= 0.56]
     if depths and affordable_epochs(0, False) < wanted < 20 and choices["reparam"] == "none":
-        too_slow = [count for count in depths[:-1] if choices["time"] and affordable_epochs(count, True) < 1.5]
+        too_slow = [count for count in depths[:-1] if choices["time"] and affordable_epochs(count, True) < 1]
         choices.suggest(freeze=depths[len(too_slow)])
 
     frozen = choices["freeze"]
@@ -136,8 +154,8 @@ def _scratch_epochs(choices: Choices, budget: Budget, image_work: float) -> floa
 
 
 def _work_a_pixel(name: str, budget: Budget) -> float:
-    with torch.device("meta"):
-        return budget.cost(create_model(name), (224, 224)).multiply_adds / 224**2
+    height, width = traits(name).size
+    return budget.cost(create_model(name), (height, width)).multiply_adds / (height * width)
 
 
 def _shaped(side: int, data: Survey) -> tuple[int, int]:

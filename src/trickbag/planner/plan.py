@@ -58,9 +58,9 @@ def plan(choices: Choices, index: Index, hardware: Hardware, deadline: Deadline 
         defaults.suggest_fine_tuning(choices, budget, cost)
         # Batch norm's features shift as soon as it trains, and a head fitted to the old ones then misleads.
         features_hold = not batch_norms(model) or choices["freeze"] == len(stages(model)) > 0
-        choices.suggest(fit_head=features_hold and not kept_rows)
+        choices.suggest(fit_head=features_hold and not kept_rows and choices["epochs"] >= 1)
     else:
-        defaults.suggest_scratch(choices, budget, cost)
+        defaults.suggest_scratch(choices, budget, model, cost)
     defaults.suggest_common(choices, data)
     if choices["start_size"] < 1:
         constraints.check_start_size(choices, model, name)
@@ -114,7 +114,7 @@ def _settle_model_and_size(choices: Choices, start: Start | None, budget: Budget
         if not choices.given.keys() & {"crop", "crop_fraction"}:
             choices.suggest(resize=inherited.resize)
     else:
-        name = choices["model"] or (defaults.PRETRAINED_MODEL if choices["pretrained"] else None)
+        name = choices["model"] or (defaults.pretrained_model(choices, budget) if choices["pretrained"] else None)
     if name and choices["pretrained"] and not traits(name).pretrained and not start:
         choices.force("pretrained", False, f"{name} has no pretrained weights", overridden_by="model")
         choices.notes.append(f"{name} has no pretrained weights, so it is trained from scratch.")

@@ -21,6 +21,11 @@ class Survey:
     examples: list[str]
 
     @property
+    def side(self) -> int:
+        """Of a square as large as a typical image."""
+        return round((self.shape[0] * self.shape[1]) ** 0.5)
+
+    @property
     def is_small(self) -> bool:
         return max(self.shape) <= 64
 

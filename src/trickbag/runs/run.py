@@ -101,7 +101,7 @@ class Run(Classifier):
         # Always float32, so that a score does not depend on the hardware's number types.
         images = torch.from_numpy(views).to(self.device).permute(0, 3, 1, 2) / 255
         network = self._fused or self.model.eval()
-        with winograd(network):
+        with winograd(network), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             logits = network(Normalize(self.blueprint).to(self.device)(images))
         return (logits / self.card.temperature).cpu().numpy()
 

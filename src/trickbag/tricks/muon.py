@@ -31,6 +31,12 @@ def orthogonalize(matrix: Tensor, steps: int = 5) -> Tensor:
     return matrix if product is None else product @ matrix
 
 
+def orthogonalizing_work(weight: Tensor) -> int:
+    """The multiply-adds that Muon spends on a weight in each step, whatever the batch."""
+    short, long = sorted((len(weight), weight[0].numel()))
+    return 2 * short**2 * long + 17 * short**3
+
+
 class Muon(torch.optim.Optimizer):
     """For conv kernels and hidden linear weights; give biases, norms and the head to AdamW.
 

@@ -1,0 +1,75 @@
+"""The planner's rules, on described data: nothing is read, downloaded or trained."""
+
+from functools import cache
+
+import pytest
+
+from trickbag.models import create_model
+from trickbag.planner import defaults
+from trickbag.planner.budget import Budget
+from trickbag.planner.survey import Survey
+from trickbag.recipe import Choices
+
+
+@pytest.fixture(autouse=True)
+def _build_each_network_once(monkeypatch):
+    monkeypatch.setattr(defaults, "create_model", built)
+
+
+built = cache(create_model)
+
+
+def budget(images=3000, shape=(300, 400), work=None, gpu=False):
+    return Budget(Survey(images, images // 4, ["a", "b"], 1.0, shape, []), gpu, work)
+
+
+def fine_tuning(budget, **options):
+    choices = Choices(options | {"time": budget.work and 60})
+    choices.suggest(model=defaults.pretrained_model(choices, budget))
+    defaults.suggest_size(choices, choices["model"], budget)
+    defaults.suggest_fine_tuning(choices, budget, budget.cost(built(choices["model"]), choices["size"]))
+    return choices.recipe()
+
+
+def test_more_time_never_freezes_more_of_a_network_and_ends_in_augmentation():
+    plans = [fine_tuning(budget(work=3e12 * 3**n), model="resnet18", size=128) for n in range(5)]
+    assert [plan.freeze for plan in plans] == sorted((plan.freeze for plan in plans), reverse=True)
+    assert (plans[0].freeze, plans[0].crop, plans[-1].freeze, plans[-1].crop) == (5, False, 0, True)
+
+
+def test_a_hurry_gets_the_small_network_and_leisure_the_full_size():
+    hurried, leisurely = (fine_tuning(budget(work=work)) for work in (2e12, 1e15))
+    assert hurried.model.startswith("mobilenet")
+    assert (leisurely.model[:8], leisurely.size) == ("convnext", (224, 224))
+
+
+def test_a_gpu_trains_the_whole_network():
+    assert fine_tuning(budget(gpu=True)).freeze == 0
+
+
+@pytest.mark.parametrize(
+    ("shape", "pretrained", "size"),
+    [
+        ((28, 28), False, (28, 28)),
+        ((28, 28), True, (64, 64)),
+        ((3000, 4000), False, (96, 96)),
+        ((100, 400), False, (48, 192)),
+    ],
+)
+def test_the_size_fits_the_images(shape, pretrained, size):
+    choices = Choices({"pretrained": pretrained})
+    defaults.suggest_size(choices, "resnet18", budget(shape=shape))
+    assert choices["size"] == size
+
+
+def test_more_time_gets_a_wider_network_from_scratch():
+    choices = Choices({"size": 96, "time": 60})
+    widths = [int(defaults.scratch_model(choices, budget(work=work))[6:]) for work in (1e11, 1e13, 1e15)]
+    assert widths[0] < widths[1] < widths[2]
+
+
+@pytest.mark.parametrize(("name", "optimizer"), [("sprint64", "muon"), ("resnet18", "muon"), ("repvgg_a0", "adamw")])
+def test_muon_unless_it_would_outlast_the_step(name, optimizer):
+    choices, data = Choices({"size": 96, "batch_size": 64}), budget()
+    defaults.suggest_scratch(choices, data, built(name), data.cost(built(name), (96, 96)))
+    assert choices["optimizer"] == optimizer

@@ -23,7 +23,7 @@ def make_noise(root, count, shape):
     return Path(root)
 
 
-def step_seconds(data, steps, **options):
+def step_seconds(data, steps, between=lambda: None, **options):
     """The seconds of each of `steps` steps, spread evenly over the schedule, with their batches' making."""
     seconds = []
 
@@ -34,6 +34,7 @@ def step_seconds(data, steps, **options):
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
             seconds.append(time.perf_counter() - started)
+            between()
 
     with tempfile.TemporaryDirectory() as out, mock.patch.object(job, "fixed_pace", pace):
         trickbag.train(data, out=out, epochs=100, validate_every=0, **options)

@@ -5,8 +5,12 @@ Usage: python benchmarks/trick_costs.py [TRICK...]
 
 import sys
 import tempfile
+import time
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean, median
 
+import torch
 from steps import make_noise, step_seconds
 
 import trickbag
@@ -18,33 +22,51 @@ PLAIN |= {"flip": False, "crop": False, "ema": False, "label_smoothing": 0, "zer
 # Other networks and batch sizes are other steps, and a type that the hardware lacks takes minutes.
 ON_REQUEST = {"model", "shake_forward", "shake_backward", "shake_level", "small_stem", "batch_size", "precision"}
 ON_REQUEST |= {"compile", "start_size", "freeze", "fit_head", "cache_features"}
-STEPS = 4
+STEPS = 3
+
+
+def yardstick():
+    """A fixed piece of training, timed between steps, since a shared machine's speed drifts by a tenth."""
+    model = trickbag.create_model("resnet18").to(memory_format=torch.channels_last)
+    images = torch.randn(16, 3, 160, 160).contiguous(memory_format=torch.channels_last)
+
+    def seconds():
+        started = time.perf_counter()
+        with trickbag.tricks.winograd(model):
+            model(images).sum().backward()
+        return time.perf_counter() - started
+
+    return seconds
+
+
+def options_for(name, teacher):
+    trick = TRICKS[name]
+    if name == "gradient-accumulation":  # Two parts, each as large as the plain batch.
+        return {"accumulate": 2, "batch_size": 64}
+    options = {key: value for key, value in trick.needs.items() if key not in ("model", "size")}
+    value = trick.off if name == "winograd" else teacher if trick.on == A_RUN else trick.on
+    return options | {trick.option: value} | ({"crop": True} if name == "shift" else {})
 
 
 def main():
     names = sys.argv[1:] or [name for name, trick in TRICKS.items() if trick.option not in ON_REQUEST]
+    measure = yardstick()
     with tempfile.TemporaryDirectory() as scratch:
         data = make_noise(Path(scratch, "data"), 64, (200, 260))
         teacher = trickbag.train(data, out=Path(scratch, "teacher"), epochs=1, **PLAIN).path
 
-        def seconds(**options):
-            # The least, since whatever else the machine does only adds.
-            return min(step_seconds(data, STEPS, **PLAIN | options)[1:])
+        def cost(options, steps=STEPS):
+            """An image's, in yardsticks. The first step is left out."""
+            marks, options = [], PLAIN | options
+            seconds = step_seconds(data, steps + 1, lambda: marks.append(measure()), **options)[1:]
+            ratios = [step / fmean(around) for step, around in zip(seconds, pairwise(marks), strict=True)]
+            return median(ratios) / options["batch_size"]
 
-        plain, costs = [], {}
-        for number, name in enumerate(names):
-            if number % 6 == 0:
-                plain.append(seconds())
-            trick = TRICKS[name]
-            options = {"crop": True} if trick.option == "shift" else {}
-            options |= {key: value for key, value in trick.needs.items() if key not in ("model", "size")}
-            value = trick.off if name == "winograd" else teacher if trick.on == A_RUN else trick.on
-            costs["no winograd" if name == "winograd" else name] = (
-                seconds(**options | {trick.option: value}) / plain[-1]
-            )
-    print(f"A plain step: {min(plain) * 1000:.0f} to {max(plain) * 1000:.0f} ms\n\n| Trick | Adds |\n|---|---|")
-    for name, cost in costs.items():
-        print(f"| {name} | {cost - 1:+.0%} |")
+        plain = cost({}, 3 * STEPS)
+        print("| Trick | Adds |\n|---|---|")
+        for name in names:
+            title = "no winograd" if name == "winograd" else name
+            print(f"| {title} | {cost(options_for(name, teacher)) / plain - 1:+.0%} |", flush=True)
 
 
 if __name__ == "__main__":

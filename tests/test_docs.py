@@ -20,7 +20,7 @@ def test_the_options_page_is_current():
 
 
 def test_each_trick_and_recipe_has_its_row():
-    rows = dict(re.findall(r"^\| `([\w-]+)` \| (.*?) \|", TRICKS_PAGE, re.MULTILINE))
+    rows = dict(re.findall(r"^\| `(\w[\w-]*)` \| (.*?) \|", TRICKS_PAGE, re.MULTILINE))
     assert rows.keys() == TRICKS.keys() | PRESETS.keys()
     for name, trick in TRICKS.items():
         assert flag(trick.option) in rows[name].replace("--no-", "--")
@@ -37,7 +37,10 @@ def test_the_example_loop_trains():
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         text = (page.parent / path if path else page).read_text(encoding="utf-8")
-        headings = [heading.lower().replace(" ", "-") for heading in re.findall(r"^#+ (.*)", text, re.MULTILINE)]
+        headings = [
+            heading.lower().replace(" ", "-").replace("'", "")
+            for heading in re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        ]
         assert not anchor or anchor in headings
 
 

@@ -8,13 +8,17 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from onnx.numpy_helper import to_array
+from onnx.numpy_helper import from_array, to_array
 from pictures import make_classes, weights
 from safetensors.torch import save_file
 
 import trickbag
 from trickbag import InputError
 from trickbag.deploy import export as export_module
+from trickbag.deploy import int8
+from trickbag.deploy.equalize import equalize
+from trickbag.deploy.rounding import round_weights
+from trickbag.deploy.runtime import feed
 
 
 @pytest.fixture(scope="module")
@@ -84,13 +88,52 @@ def fragile(trained, tmp_path):
     return folder
 
 
-def test_a_collapse_in_int8_is_repaired(fragile):
+@pytest.mark.parametrize("equalized", [True, False])
+def test_a_collapse_in_int8_is_repaired(fragile, monkeypatch, equalized):
+    if not equalized:
+        monkeypatch.setattr(int8, "equalize", lambda *_: None)
     result = trickbag.export(fragile, int8=True)
     assert result["top1"] >= result["top1_source"] - 1 > 60
-    assert 0 < result["float_layers"] <= 4
+    assert result["float_layers"] in ([0] if equalized else [1, 2, 4])
+
+
+@pytest.mark.parametrize("groups", [1, 2, 4])
+def test_equalising_keeps_the_function_and_evens_out_a_quiet_channel(groups):
+    rng = np.random.default_rng(0)
+    first, second = rng.uniform(0.5, 1, (4, 3, 1, 1)), rng.uniform(0.5, 1, (4, 4 // groups, 3, 3))
+    first[0] /= 100
+    second[: 4 // groups, 0] *= 100
+    model = onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["": 18]>
+        chain (float[N, 3, 5, 5] images) => (float[N, 4, 3, 3] logits) {{
+            a = Conv(images, first)
+            b = Relu(a)
+            logits = Conv<group = {groups}>(b, second)
+        }}""")
+    model.graph.initializer.extend(from_array(w.astype("f"), n) for n, w in {"first": first, "second": second}.items())
+    views = rng.integers(256, size=(6, 5, 5, 3), dtype=np.uint8)
+
+    def outputs():
+        return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed(views))[0]
+
+    before = outputs()
+    equalize(model, views)
+    assert outputs() == pytest.approx(before, rel=1e-5)
+    assert [np.ptp(np.log(to_array(kernel))) < np.log(4) for kernel in model.graph.initializer] == [True, True]
+
+
+def test_careful_rounding_stays_on_the_grid_and_beats_plain_rounding_on_related_inputs():
+    torch.manual_seed(0)
+    inputs, weight = torch.randn(2000, 10) @ torch.randn(10, 200) + 0.1 * torch.randn(2000, 200), torch.randn(8, 200)
+    weight[:, 150] = 32  # One level is 0.5.
+    rounded = round_weights(weight, inputs.T @ inputs)
+    assert torch.equal(rounded, (rounded * 2).round() / 2)
+    assert rounded.abs().amax(1).tolist() == [32] * 8
+    careful, plain = ((inputs @ (found - weight).T).norm() for found in (rounded, (weight * 2).round() / 2))
+    assert careful < plain / 2
 
 
 def test_a_collapse_beyond_repair_writes_nothing(fragile, monkeypatch):
+    monkeypatch.setattr(int8, "equalize", lambda *_: None)
     attempts = export_module.int8_attempts
     monkeypatch.setattr(export_module, "int8_attempts", lambda *arguments: [next(attempts(*arguments))])
     before = set(fragile.iterdir())

@@ -4,6 +4,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import trickbag
 from trickbag.models.anatomy import heads, measure
+from trickbag.models.workarounds import workarounds
 
 
 def on_meta(name, classes=1000):
@@ -82,3 +83,13 @@ def test_an_unknown_name_gets_a_suggestion():
 )
 def test_every_head_is_found(name, count):
     assert [len(head.weight) for head in heads(on_meta(name, 7))] == [7] * count
+
+
+@pytest.mark.parametrize(("options", "side"), [({"stride": 2}, 7), ({"groups": 2}, 1), ({"groups": 2}, 3)])
+def test_a_workaround_computes_the_layer_itself(options, side):
+    conv, x = torch.nn.Conv2d(4, 6, 1, **options).double(), torch.randn(5, 4, side, side).double()
+    with workarounds(conv):
+        assert "forward" in vars(conv)
+        found = conv(x)
+    torch.testing.assert_close(found, conv(x))
+    assert "forward" not in vars(conv)

@@ -3,12 +3,11 @@
 import ctypes
 import platform
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .errors import InputError
 
@@ -82,27 +81,6 @@ def find_hardware(name: str = "auto") -> Hardware:
     if device.type == "mps" and torch.backends.mps.is_available():
         return Hardware(device, "float32")
     raise InputError(f"PyTorch finds no {name} device on this machine. Use --device auto or --device cpu.")
-
-
-@contextmanager
-def subsampling_apart(model: nn.Module) -> Iterator[None]:
-    """Run each strided 1x1 conv on few channels, such as RepVGG's first, as a slice and a plain 1x1.
-
-    In channels-last, oneDNN's weight gradient for such a conv writes out of bounds on x86 (torch 2.14).
-    """
-    with ExitStack() as undo:
-        for conv in model.modules():
-            if not isinstance(conv, nn.Conv2d) or conv.in_channels >= 16 or conv.padding != (0, 0):
-                continue
-            if conv.kernel_size == (1, 1) and conv.stride != (1, 1):
-                undo.callback(setattr, conv, "stride", conv.stride)
-                undo.enter_context(conv.register_forward_pre_hook(partial(_subsample, conv.stride)))
-                conv.stride = (1, 1)
-        yield
-
-
-def _subsample(stride: tuple[int, ...], _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    return inputs[0][..., :: stride[0], :: stride[1]]
 
 
 def _keep_freed_memory() -> None:

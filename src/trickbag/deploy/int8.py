@@ -7,8 +7,10 @@ import numpy as np
 import onnx
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 
-from ..console import progress
+from ..console import note, progress
+from .equalize import equalize
 from .graph import quietly
+from .rounding import round_carefully
 from .runtime import OnnxClassifier, feed
 
 _WEIGHTED = ("Conv", "Gemm", "MatMul")
@@ -31,13 +33,22 @@ def int8_attempts(source: Path, target: Path, views: np.ndarray) -> Iterator[int
 
     `views` are training images. The layers kept are those whose rounding moves the logits most.
     """
-    graph = onnx.load(source).graph
+    model = onnx.load(source)
+    equalize(model, views)
+    onnx.save(model, source := source.with_suffix(".equalized.onnx"))
+    graph = model.graph
     constants = {tensor.name for tensor in graph.initializer}
     layers = [node for node in graph.node if node.op_type in _WEIGHTED and node.input[1] in constants]
 
     def write(chosen: Sequence[onnx.NodeProto], images: np.ndarray) -> None:
         _quantize(source, target, _with_what_joins_them(graph, chosen), images)
 
+    write(layers, views)
+    yield 0
+
+    note("Rounding the weights with more care.")
+    round_carefully(model, views)
+    onnx.save(model, source)
     write(layers, views)
     yield 0
 

@@ -14,6 +14,7 @@ from ..formats import check_version
 from ..hardware import find_hardware
 from ..models.anatomy import batch_norms, measure
 from ..models.blueprint import Blueprint, Normalize
+from ..models.workarounds import workarounds
 from ..recipe import Recipe, read_recipe
 from ..reparam import ReparamError, fuse
 from ..tricks import winograd
@@ -101,7 +102,7 @@ class Run(Classifier):
         # Always float32, so that a score does not depend on the hardware's number types.
         images = torch.from_numpy(views).to(self.device).permute(0, 3, 1, 2) / 255
         network = self._fused or self.model.eval()
-        with winograd(network), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with winograd(network), workarounds(network), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             logits = network(Normalize(self.blueprint).to(self.device)(images))
         return (logits / self.card.temperature).cpu().numpy()
 

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from .. import tricks
 from ..console import progress
-from ..hardware import Hardware, subsampling_apart
+from ..hardware import Hardware
+from ..models.workarounds import workarounds
 from ..randomness import torch_seed
 from ..recipe import Recipe
 from .guards import NormStatistics
@@ -72,7 +73,7 @@ def fit(task: Task, recipe: Recipe, hardware: Hardware, pace: Iterable[Span], va
         return score
 
     epoch = lr = 0.0
-    with subsampling_apart(task.model), progress("Training") as update:
+    with workarounds(task.model), progress("Training") as update:
         for step, (start, end) in enumerate(pace):
             if int(epoch) > len(history.rows):
                 is_due = recipe.validate_every and int(epoch) % recipe.validate_every == 0

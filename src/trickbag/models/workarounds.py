@@ -1,0 +1,40 @@
+"""Other ways to compute the same layers, where PyTorch's CPU kernels are faulty or very slow (torch 2.14, x86)."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+@contextmanager
+def workarounds(model: nn.Module) -> Iterator[None]:
+    with ExitStack() as undo:
+        for layer in model.modules():
+            if (forward := _workaround(layer)) and "forward" not in vars(layer):
+                vars(layer)["forward"] = partial(forward, layer)
+                undo.callback(delattr, layer, "forward")
+        yield
+
+
+def _workaround(layer: nn.Module) -> Callable[[Any, Tensor], Tensor] | None:
+    if type(layer) is not nn.Conv2d or (layer.kernel_size, layer.padding) != ((1, 1), (0, 0)):
+        return None
+    if layer.stride != (1, 1):
+        return _slice_then_convolve if layer.in_channels < 16 else None
+    return _batch_as_one_row if layer.groups > 1 else None
+
+
+def _slice_then_convolve(conv: Any, x: Tensor) -> Tensor:
+    """In channels-last, the weight gradient of a strided 1x1 on few channels, RepVGG's first, writes out of bounds."""
+    return F.conv2d(x[..., :: conv.stride[0], :: conv.stride[1]], conv.weight, conv.bias, groups=conv.groups)
+
+
+def _batch_as_one_row(conv: Any, x: Tensor) -> Tensor:
+    """A grouped 1x1 on 1x1 maps, RepMLP's fully connected layer, is many times faster as one row of pixels."""
+    if x.shape[2:] != (1, 1):
+        return nn.Conv2d.forward(conv, x)
+    row = x.reshape(1, 1, len(x), -1).permute(0, 3, 1, 2)
+    return nn.Conv2d.forward(conv, row).permute(0, 2, 3, 1).reshape(len(x), -1, 1, 1)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .runs.run import Run
 
 StrPath = str | os.PathLike[str]
+_DEMO_EPOCHS = 6.0  # A first look should be short.
 
 
 def train(data: StrPath, *, out: StrPath | None = None, recipe: StrPath | None = None, **options: Any) -> "Run":
@@ -31,6 +32,8 @@ def train(data: StrPath, *, out: StrPath | None = None, recipe: StrPath | None =
     choices = Choices(options, recipe)
     if data == "demo" and not choices.given.keys() & {"model", "weights"}:
         choices.suggest(pretrained=False)  # It must work offline.
+        if not choices["time"]:
+            choices.suggest(epochs=_DEMO_EPOCHS)
     index = _read(data)
     training_classes(index)
     with new_run_folder(out, index) as folder:

@@ -5,7 +5,7 @@ then rounds away either those channels or all other weights.
 """
 
 import copy
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -50,8 +50,7 @@ def _links(graph: onnx.GraphProto) -> list[tuple[onnx.NodeProto, onnx.NodeProto]
     for node in graph.node:
         for name in node.input:
             readers[name].append(node)
-    uses = Counter(name for node in graph.node for name in node.input)
-    own = {tensor.name for tensor in graph.initializer if uses[tensor.name] == 1}
+    own = {tensor.name for tensor in graph.initializer if len(readers[tensor.name]) == 1}
 
     def is_conv(node: onnx.NodeProto) -> bool:
         return node.op_type == "Conv" and set(node.input[1:]) <= own

@@ -19,13 +19,13 @@ from ..errors import InputError
 from .card import Card, Seen
 from .metrics import softmax
 
-_PIXELS_A_BATCH = 800_000  # Small batches stay in the CPU's cache, and are faster for it.
+CPU_PIXELS_A_BATCH = 800_000  # Small batches stay in the CPU's cache, and are faster for it.
 
 
 class Classifier(ABC):
     path: Path
     card: Card
-    pixels_a_batch = _PIXELS_A_BATCH
+    pixels_a_batch = CPU_PIXELS_A_BATCH
 
     @property
     def classes(self) -> list[str]:
@@ -86,7 +86,7 @@ class Classifier(ABC):
         ]
 
 
-def batched(views: Iterable[np.ndarray], size: Sequence[int], pixels: int = _PIXELS_A_BATCH) -> Iterator[np.ndarray]:
+def batched(views: Iterable[np.ndarray], size: Sequence[int], pixels: int = CPU_PIXELS_A_BATCH) -> Iterator[np.ndarray]:
     remaining = iter(views)
     while batch := list(islice(remaining, max(1, pixels // (size[0] * size[1])))):
         yield np.stack(batch)

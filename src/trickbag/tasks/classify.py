@@ -18,13 +18,13 @@ from ..models.anatomy import first_convs, heads, stages
 from ..models.blueprint import Blueprint, Normalize
 from ..randomness import stream
 from ..recipe import Recipe
+from ..runs.classifier import CPU_PIXELS_A_BATCH
 from .compiled import EAGER_STEPS, Compiled
 from .teacher import Teacher
 
 _HEAD_FIT_IMAGES = 2048
 _HEAD_FIT_IMAGES_A_CLASS = 10
 _PIXELS_TO_WHITEN_ON = 2_000_000
-_CPU_PIXELS_A_PASS = 800_000
 
 
 class Classify:
@@ -104,7 +104,7 @@ class Classify:
         """The images in groups, with the network set up to be read and not trained."""
         height, width = self.recipe.size
         group = self.recipe.batch_size // self.recipe.accumulate
-        group = group if self.hardware.is_gpu else max(1, _CPU_PIXELS_A_PASS // (height * width))
+        group = group if self.hardware.is_gpu else max(1, CPU_PIXELS_A_BATCH // (height * width))
         self.model.eval()
         self.network.eval()
         with (

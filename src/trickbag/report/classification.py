@@ -1,0 +1,126 @@
+"""The report of a classification run."""
+
+import os
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..data.dataset import Dataset
+from ..recipe import Recipe
+from ..runs.metrics import softmax
+from .confusion import MOST_CLASSES_IN_A_GRID, Confusion
+from .pictures import as_pixels, embed, with_heat
+from .run import PREDICTIONS, write_report
+from .spreadsheet import write_csv
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ..runs.run import Run
+
+SECONDS_FOR_MAPS = 1.0
+_MISTAKES_SHOWN, _BATCH_SHOWN = 12, 16
+_LOGITS_AT_ONCE = 1_000_000
+
+
+def write_run_report(
+    folder: Path,
+    run: "Run",
+    *,
+    recipe: Recipe,
+    metrics: dict[str, Any],
+    history: list[dict[str, Any]],
+    data: Dataset,
+    logits: np.ndarray,
+    batch: tuple["Tensor", "Tensor"],
+    root: Path | None = None,
+) -> None:
+    """Write report.html, report.json and predictions.csv.
+
+    `logits` are the calibrated ones of `data.val`. `batch` is a training step's images, from 0 to 1, and targets.
+    Files are named from `root`, or else from the deepest folder that holds them all.
+    """
+    labels, predicted = data.val.labels(data.classes), logits.argmax(1)
+    rows = _predictions(data, logits, labels, predicted, root or _common_folder(data))
+    write_csv(folder / PREDICTIONS, rows)
+
+    # Probabilities near 1 round to equal, so the label's own decides among them.
+    wrong = np.flatnonzero(labels != predicted).tolist()
+    worst = sorted(wrong, key=lambda at: (-rows[at]["probability"], rows[at]["label_probability"]))[:_MISTAKES_SHOWN]
+    confusion = Confusion(labels, predicted, len(data.classes))
+    per_class = [{"name": name, **confusion.scores(number)} for number, name in enumerate(data.classes)]
+    figures = {
+        "macro_f1": fmean(scores["f1"] for scores in per_class if scores["f1"] is not None),
+        "per_class": per_class,
+        "confusion": [[*cell, count] for cell, count in sorted(confusion.cells.items())],
+        "mistakes": [rows[at] for at in worst],
+    }
+    write_report(
+        folder,
+        "classification.html",
+        recipe=recipe,
+        metrics=metrics,
+        history=history,
+        figures=figures,
+        network=run.blueprint.name,
+        classes=data.classes,
+        train_images=len(data.train),
+        mistake_count=len(wrong),
+        matrix=confusion,
+        weakest_first=np.argsort(np.array([scores["f1"] for scores in per_class], dtype=float), kind="stable").tolist(),
+        overview=embed(confusion.overview()) if len(data.classes) > MOST_CLASSES_IN_A_GRID else None,
+        pictures=_mistake_pictures(run, [data.val.store.image(data.val.rows[at]) for at in worst], predicted[worst]),
+        batch=_batch_pictures(*batch, data.classes, recipe.label_smoothing),
+    )
+
+
+def _common_folder(data: Dataset) -> Path:
+    paths = [sample.path for split in (data.train, data.val, data.test) for sample in split.samples]
+    return Path(os.path.commonpath([min(paths), max(paths)]))
+
+
+def _predictions(
+    data: Dataset, logits: np.ndarray, labels: np.ndarray, predicted: np.ndarray, root: Path
+) -> list[dict[str, Any]]:
+    wanted, step = np.stack([predicted, labels], axis=1), max(1, _LOGITS_AT_ONCE // logits.shape[1])
+    parts = (slice(start, start + step) for start in range(0, len(logits), step))
+    chances = np.concatenate([np.take_along_axis(softmax(logits[part]), wanted[part], 1) for part in parts])
+    prefix = str(root).rstrip(os.sep) + os.sep
+    return [
+        {
+            "path": sample.path.removeprefix(prefix).replace(os.sep, "/"),
+            "label": sample.label,
+            "predicted": data.classes[guess],
+            "correct": int(sample.label == data.classes[guess]),
+            "probability": top,
+            "label_probability": own,
+        }
+        for sample, guess, (top, own) in zip(data.val.samples, predicted, chances.round(6).tolist(), strict=True)
+    ]
+
+
+def _mistake_pictures(run: "Run", views: list[np.ndarray], predicted: np.ndarray) -> list[dict[str, Any]]:
+    from .activation import activation_maps
+
+    maps = activation_maps(run.model, run.blueprint, views, predicted.tolist(), SECONDS_FOR_MAPS)
+    pictures: list[dict[str, Any]] = [{"plain": embed(view), "map": None, "was_tried": False} for view in views]
+    for picture, view, heat in zip(pictures, views, maps, strict=False):
+        picture |= {"map": None if heat is None else embed(with_heat(view, heat)), "was_tried": True}
+    return pictures
+
+
+def _batch_pictures(images: "Tensor", targets: "Tensor", classes: list[str], smoothing: float) -> list[dict[str, Any]]:
+    """Each picture with the one or two classes that it was mixed from, and their shares before smoothing."""
+    floor = smoothing / (len(classes) - 1)
+    shares = (targets[:_BATCH_SHOWN].float().cpu().numpy() - floor) / ((1 - smoothing - floor) or 1)
+    return [
+        {
+            "plain": embed(pixels),
+            "labels": [
+                (classes[number], float(row[number])) for number in np.argsort(-row)[:2] if row[number] >= 0.005
+            ],
+        }
+        for pixels, row in zip(as_pixels(images[:_BATCH_SHOWN]), shares, strict=True)
+    ]

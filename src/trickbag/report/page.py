@@ -1,0 +1,56 @@
+"""From a template to one HTML file that needs nothing beside it."""
+
+import re
+from functools import cache
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from .. import __version__
+from ..console import duration
+from ..runs.folder import replacing
+
+METRIC_NAMES = {"top1": "Top-1 accuracy", "map": "mAP", "map50": "mAP at IoU 0.5", "miou": "Mean IoU"}
+_MINUS = "\N{MINUS SIGN}"
+
+
+def write_page(path: Path, template: str, **context: Any) -> None:
+    html = _environment().get_template(template).render(context)
+    with replacing(path) as partial:
+        partial.write_text(html, encoding="utf-8", errors="backslashreplace")
+
+
+def without_folders(option: str) -> str:
+    """An option with only the last part of its path: a page is made to be sent to others."""
+    found = re.fullmatch(r"(--[\w-]+ |[\w-]+=|)((?:[/\\~.]|[A-Za-z]:).*)", option, re.DOTALL)
+    return found[1] + PureWindowsPath(found[2]).name if found else option  # It knows both kinds of slash.
+
+
+def _signed(value: float, digits: int = 1) -> str:
+    return f"{value:+,.{digits}f}".replace("-", _MINUS) if value else f"{0:.{digits}f}"
+
+
+def _count(number: float, noun: str) -> str:
+    return f"{round(number, 2):,.10g} {noun}{'s' * (number != 1)}"
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(__name__.rpartition(".")[0]),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals |= {"version": __version__, "metric_names": METRIC_NAMES}
+    environment.filters |= {
+        "count": _count,
+        "duration": duration,
+        "signed": _signed,
+        "whole": "{:,}".format,
+        "tenths": lambda value: "\N{EN DASH}" if value is None else f"{value:.1f}",
+        "without_folders": without_folders,
+    }
+    return environment

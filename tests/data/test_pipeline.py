@@ -9,7 +9,7 @@ import torch
 from pictures import make_classes, save
 from PIL import Image
 
-from trickbag import Recipe
+from trickbag import Recipe, tricks
 from trickbag.data import preprocess as preprocess_module
 from trickbag.data.batches import Batches, zoom_for
 from trickbag.data.cache import cached
@@ -125,3 +125,33 @@ def test_switching_one_trick_shifts_no_other(batches):
     assert torch.equal(plain[1], noisy[1])
     added = noisy[0] - plain[0]  # One colour an image, if the order, crops, flips and partners are the same.
     assert added.std((2, 3)).max() < 1e-6 < added.abs().max()
+
+
+EVERY_AUGMENTATION = {
+    "crop_area": 0.5,
+    "shift": 0.1,
+    "flip": True,
+    "trivial_augment": True,
+    "color_jitter": 0.3,
+    "pca_noise": 0.1,
+    "random_erasing": 0.5,
+    "label_smoothing": 0.1,
+}
+
+
+@pytest.mark.parametrize("mixing", [{}, {"mixup": 1, "cutmix": 1}])
+@pytest.mark.parametrize("rows", [slice(0, 3), slice(3, 6), slice(2, 3), slice(0, 5), slice(0, 6)])
+def test_rows_of_a_batch_equal_those_of_the_whole_batch(batches, mixing, rows):
+    source, _ = batches(**EVERY_AUGMENTATION, **mixing)
+    for step in range(6):
+        images, targets = source.augmented(step, (16, 16))
+        part = source.augmented(step, (16, 16), rows)
+        torch.testing.assert_close(part, (images[rows], targets[rows]), atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize(("mixup", "count"), [(0, 2), (1, 3)])
+def test_only_the_rows_asked_for_and_one_partner_are_cut(batches, monkeypatch, mixup, count):
+    cut, resample = [], tricks.resample
+    monkeypatch.setattr(tricks, "resample", lambda *given: cut.append(len(given[3])) or resample(*given))
+    batches(mixup=mixup)[0].augmented(0, (16, 16), slice(0, 2))
+    assert cut == [count]

@@ -53,8 +53,11 @@ class Batches:
             boxes = np.hstack([(shapes - sides) / 2, sides])
         return self._cut(chosen, boxes, flips, self.recipe.size)
 
-    def augmented(self, step: int, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
-        """The step's images, from 0 to 1, and their (N, K) targets."""
+    def augmented(self, step: int, size: tuple[int, int], rows: slice = slice(None)) -> tuple[Tensor, Tensor]:
+        """The step's images, from 0 to 1, and their (N, K) targets.
+
+        With `rows`, only those of the batch. Every draw is made for the whole batch, so parts add up to it.
+        """
         recipe = self.recipe
 
         def rng(purpose: str) -> np.random.Generator:
@@ -67,21 +70,30 @@ class Batches:
             boxes = tricks.crop_boxes(self.shapes[chosen], recipe.crop_area, aspect=aspect, rng=rng("crop"))
         if recipe.shift:
             boxes = tricks.shift_boxes(boxes, recipe.shift, rng=rng("shift"))
-        images, targets = self._cut(chosen, boxes, flips, size), self.targets(chosen)
+        needed, partners = self._with_partner(rows)
+        part = len(chosen), needed
+        images, targets = self._cut(chosen[needed], boxes[needed], flips[needed], size), self.targets(chosen[needed])
 
         if recipe.trivial_augment:
-            images = tricks.trivial_augment(images, rng=rng("trivial augment"))
+            images = tricks.trivial_augment(images, rng=rng("trivial augment"), part=part)
         if recipe.color_jitter:
-            images = tricks.color_jitter(images, recipe.color_jitter, rng=rng("color jitter"))
+            images = tricks.color_jitter(images, recipe.color_jitter, rng=rng("color jitter"), part=part)
         if recipe.pca_noise:
-            images = tricks.pca_noise(images, recipe.pca_noise, rng=rng("pca noise"))
+            images = tricks.pca_noise(images, recipe.pca_noise, rng=rng("pca noise"), part=part)
         if recipe.random_erasing:
-            images = tricks.random_erasing(images, recipe.random_erasing, rng=rng("erasing"))
+            images = tricks.random_erasing(images, recipe.random_erasing, rng=rng("erasing"), part=part)
         if recipe.cutmix and (not recipe.mixup or rng("which mix").random() < 0.5):
-            return tricks.cutmix(images, targets, recipe.cutmix, rng=rng("cutmix"))
-        if recipe.mixup:
-            return tricks.mixup(images, targets, recipe.mixup, rng=rng("mixup"))
-        return images, targets
+            images, targets = tricks.cutmix(images, targets, recipe.cutmix, rng=rng("cutmix"))
+        elif recipe.mixup:
+            images, targets = tricks.mixup(images, targets, recipe.mixup, rng=rng("mixup"))
+        return images[partners:], targets[partners:]
+
+    def _with_partner(self, rows: slice) -> tuple[np.ndarray, int]:
+        """The rows to make, and how many at their front serve only as the first row's partner in mixing."""
+        count = self.recipe.batch_size
+        start, stop, _ = rows.indices(count)
+        partners = int(bool(self.recipe.mixup or self.recipe.cutmix) and stop - start < count)
+        return np.arange(start - partners, stop) % count, partners
 
     def upload(self, tensor: Tensor) -> Tensor:
         if self.device.type == "cuda":

@@ -58,8 +58,8 @@ def resample(
         place = np.clip(boxes[:, axis, None] + centres * boxes[:, axis + 2, None] - 0.5, 0, last)
         before = np.floor(place + 1e-6).astype(np.int64)
         weight = (place - before).astype(np.float32)
-        on_the_grid = bool((weight < 1e-6).all())
-        return [before] if on_the_grid else [before, np.minimum(before + 1, last)], upload(weight)
+        weight[weight < 1e-6] = 0  # So that an image comes out the same whether or not the others are on the grid.
+        return [before, np.minimum(before + 1, last)] if weight.any() else [before], upload(weight)
 
     def blend(ends: list[Tensor], weight: Tensor) -> Tensor:
         return ends[0] if len(ends) == 1 else ends[0].lerp_(ends[1], weight)

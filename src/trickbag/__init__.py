@@ -7,7 +7,7 @@ from .errors import InputError, TrainingDiverged
 
 if TYPE_CHECKING:
     from . import tricks
-    from .api import evaluate, export, load, train
+    from .api import ablate, evaluate, export, load, resume, train
     from .models import create_model
     from .recipe import Recipe
     from .reparam import expand, fuse
@@ -19,12 +19,14 @@ __all__ = [
     "Recipe",
     "Run",
     "TrainingDiverged",
+    "ablate",
     "create_model",
     "evaluate",
     "expand",
     "export",
     "fuse",
     "load",
+    "resume",
     "train",
     "tricks",
 ]

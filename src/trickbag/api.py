@@ -2,19 +2,27 @@
 
 import os
 import time
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .ablation.ladders import LADDERS
+from .ablation.questions import Questions
 from .console import note
 from .data.dataset import training_classes
 from .data.index import Index
-from .data.layouts import read_index
+from .data.layouts import DEMO, read_index
 from .errors import InputError
-from .recipe import Choices
-from .recipe.options import parse_option
+from .recipe import Choices, flag
+from .recipe.options import MAY_CHANGE, parse_option
+from .runs.claim import claiming, holding, is_unfinished, remove_checkpoint
 from .runs.classifier import Classifier
 from .runs.evaluation import score
-from .runs.folder import new_run_folder
+from .runs.folder import METRICS
+from .runs.request import Request
+from .team import Team, is_under_torchrun, joining_team
 
 if TYPE_CHECKING:
     from .runs.run import Run
@@ -27,21 +35,65 @@ def train(data: StrPath, *, out: StrPath | None = None, recipe: StrPath | None =
     """Train a classifier on `data` and save it in `out`, by default a new folder under runs/.
 
     `recipe` is a preset's name or a TOML file, and `options` are the fields of `trickbag.Recipe`.
+    If `out` holds an unfinished run with the same options and data, it is resumed.
     """
     started = time.monotonic()
     choices = Choices(options, recipe)
-    if data == "demo" and not choices.given.keys() & {"model", "weights"}:
-        choices.suggest(pretrained=False)  # It must work offline.
-        if not choices["time"]:
-            choices.suggest(epochs=_DEMO_EPOCHS)
-    index = _read(data)
-    training_classes(index)
-    with new_run_folder(out, index) as folder:
-        from .hardware import explaining_lack_of_memory
-        from .training.job import train_run
+    request = Request.of(_whereabouts(data), choices)
+    with joining_team() as team, ExitStack() as held:
+        index = _read_for_training(data)
+        # torchrun restarts a failed run with the same command, which must find its folder again.
+        claim = claiming(out, index.name, index.root, request, carries_on=is_under_torchrun())
+        folder = team.from_leader(lambda: held.enter_context(claim))
+        return _carry_out(request, index, folder, started, team)
 
-        with explaining_lack_of_memory():
-            return train_run(choices, index, folder, started)
+
+def resume(run: StrPath, *, data: StrPath | None = None, **options: Any) -> Any:
+    """Carry on a run from its last checkpoint, or a study; returns what `train` or `ablate` would. A finished run
+    is returned as it is.
+
+    `data` says where its data is now, if it has moved. `options` are `device`, `accumulate` and `checkpoint_every`.
+    """
+    started, folder = time.monotonic(), Path(run).expanduser()
+    changes = Choices(options).options
+    if fixed := [name for name in changes if name not in MAY_CHANGE]:
+        raise InputError(f"A run cannot change {flag(fixed[0])} halfway. Train a new one.")
+    with joining_team() as team, ExitStack() as held:
+        request = team.from_leader(lambda: _reopen(folder, held))
+        if request is None:
+            note(f"{folder} is already finished.")
+            finished: Any = load(folder, device=changes.get("device", "auto"))
+            finished.metrics["resumed_from_step"] = finished.metrics["steps"]
+            return finished
+        request = replace(request, options=request.options | changes)
+        return _carry_out(request, _read_for_training(data or request.data), folder, started, team)
+
+
+def ablate(
+    data: StrPath,
+    *,
+    tricks: str | Iterable[str] | None = None,
+    vary: str | Iterable[str] | Mapping[str, Any] | None = None,
+    ladder: str | None = None,
+    seeds: int | None = None,
+    out: StrPath | None = None,
+    recipe: StrPath | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Measure which tricks help on `data`: all that apply, some `tricks`, the values in `vary`, or a `ladder`.
+
+    `recipe` and `options` shape the base, as in `train`; `time` is the whole study's. The same call carries on
+    an interrupted study.
+    """
+    started = time.monotonic()
+    questions = Questions.parse(tricks, vary, ladder, seeds)
+    choices = Choices(options, recipe or (LADDERS[questions.ladder].preset if questions.ladder else None))
+    request = Request.of(_whereabouts(data), choices, **asdict(questions))
+    questions.base(request)  # Refuses options that contradict the questions.
+    with joining_team() as team, ExitStack() as held:
+        index = _read_for_training(data)
+        claim = claiming(out, f"{index.name}-study", index.root, request, carries_on=True)
+        return _carry_out(request, index, team.from_leader(lambda: held.enter_context(claim)), started, team)
 
 
 def load(model: StrPath, *, device: str = "auto") -> Classifier:
@@ -100,3 +152,41 @@ def _read(data: StrPath) -> Index:
         counts = ", ".join(f"{count:,} {kind}" for kind, count in index.ignored.items())
         note(f"Ignored files: {counts}.")
     return index
+
+
+def _read_for_training(data: StrPath) -> Index:
+    index = _read(data)
+    training_classes(index)
+    return index
+
+
+def _whereabouts(data: StrPath) -> str:
+    return DEMO if data == DEMO else str(Path(data).expanduser().absolute())
+
+
+def _carry_out(request: Request, index: Index, folder: Path, started: float, team: Team) -> Any:
+    questions = Questions(**request.study) if request.study else None
+    choices = questions.base(request) if questions else request.choices()
+    if request.data == DEMO and not choices.given.keys() & {"model", "weights"}:
+        choices.suggest(pretrained=False)  # It must work offline.
+        if not choices["time"]:
+            choices.suggest(epochs=_DEMO_EPOCHS)
+    if questions:
+        from .ablation.study import Study
+
+        return Study(choices, questions, index, folder, started, team).run()
+    from .training.job import train_run
+
+    return train_run(choices, index, folder, started, team)
+
+
+def _reopen(folder: Path, held: ExitStack) -> Request | None:
+    """Lock an unfinished run's folder and read what it was asked for. None if it is finished."""
+    if is_unfinished(folder):
+        held.enter_context(holding(folder))
+    if is_unfinished(folder):
+        return Request.read(folder)
+    if not (folder / METRICS).exists():
+        raise InputError(f"There is no run in {folder}. If `train` was stopped before it began, run it again.")
+    remove_checkpoint(folder)  # A kill may have come just after the end.
+    return None

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -11,8 +12,10 @@ from typing import Any, NoReturn
 import trickbag
 
 from .errors import InputError, TrainingDiverged, did_you_mean
+from .interrupts import Terminated, handling, interrupt
 from .recipe import OPTIONS, PRESETS, flag
 from .recipe.kinds import SWITCH
+from .recipe.options import MAY_CHANGE
 
 _DATA = "class folders, a CSV of paths and labels, a folder with metadata.csv, or demo"
 _MODEL = "a run folder or an .onnx file"
@@ -40,14 +43,19 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
         return parser
 
     train = command("train", "Train a classifier. What you leave unset is chosen, and printed.", "DATA")
-    train.add_argument("data", metavar="DATA", help=_DATA)
-    train.add_argument("--out", metavar="RUN", help="The run folder; by default a new one under runs/.")
-    train.add_argument("--recipe", metavar="NAME|FILE", help=f"{', '.join(PRESETS)}, or a TOML file of options.")
-    groups = {name: train.add_argument_group(name) for name in dict.fromkeys(o.group for o in OPTIONS.values())}
-    for name, option in OPTIONS.items():
-        shape: dict[str, Any] = {"metavar": option.kind.placeholder}
-        shape = {"action": argparse.BooleanOptionalAction} if option.kind is SWITCH else shape
-        groups[option.group].add_argument(flag(name), help=option.help, **shape)
+    ablate = command("ablate", "Find out which tricks help on your data, with honest intervals.", "DATA")
+    ablate.add_argument("--tricks", metavar="A,B", action="append", help="By default all that apply.")
+    ablate.add_argument("--vary", metavar="OPTION=A,B", action="append", help="Compare values with the first.")
+    ablate.add_argument("--ladder", metavar="NAME", help="The paper's efficient, tweaks or refinements.")
+    ablate.add_argument("--seeds", metavar="N", help="Runs of each arm; by default 5.")
+    for parser in (train, ablate):
+        _add_training_arguments(parser)
+
+    resume = command("resume", "Carry on an interrupted run or study.", "RUN")
+    resume.add_argument("run", metavar="RUN", help="a run folder")
+    resume.add_argument("--data", metavar="DATA", help="Where the run's data is now, if it has moved.")
+    for name in MAY_CHANGE:
+        resume.add_argument(flag(name), metavar=OPTIONS[name].kind.placeholder, help=OPTIONS[name].help)
 
     evaluate = command("eval", "Score a model on labelled images.", "MODEL DATA")
     evaluate.add_argument("model", metavar="MODEL", help=_MODEL)
@@ -68,6 +76,17 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     return top, commands.choices
 
 
+def _add_training_arguments(parser: _Parser) -> None:
+    parser.add_argument("data", metavar="DATA", help=_DATA)
+    parser.add_argument("--out", metavar="FOLDER", help="By default a new one under runs/.")
+    parser.add_argument("--recipe", metavar="NAME|FILE", help=f"{', '.join(PRESETS)}, or a TOML file of options.")
+    groups = {name: parser.add_argument_group(name) for name in dict.fromkeys(o.group for o in OPTIONS.values())}
+    for name, option in OPTIONS.items():
+        shape: dict[str, Any] = {"metavar": option.kind.placeholder}
+        shape = {"action": argparse.BooleanOptionalAction} if option.kind is SWITCH else shape
+        groups[option.group].add_argument(flag(name), help=option.help, **shape)
+
+
 def _parse(arguments: Sequence[str]) -> dict[str, Any]:
     top, commands = _parsers()
     if arguments and not arguments[0].startswith("-") and arguments[0] not in commands:
@@ -85,25 +104,24 @@ def _parse(arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def _execute(command: str, arguments: dict[str, Any]) -> Any:
-    if command == "train":
-        run = trickbag.train(**arguments)
-        return run.metrics | {"run": str(run.path)}
-    if command == "eval":
-        return trickbag.evaluate(**arguments)
-    if command == "export":
-        return trickbag.export(**arguments)
-    return trickbag.load(arguments["model"], device=arguments["device"]).predict(arguments["paths"])
+    if command == "predict":
+        return trickbag.load(arguments["model"], device=arguments["device"]).predict(arguments["paths"])
+    result = getattr(trickbag, "evaluate" if command == "eval" else command)(**arguments)
+    return result if isinstance(result, dict) else result.metrics | {"run": str(result.path)}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         parsed = _parse(sys.argv[1:] if arguments is None else arguments)
         command, as_json = parsed.pop("command"), parsed.pop("json")
-        with redirect_stdout(sys.stderr):  # Whatever a library prints must not land in the result.
+        # Whatever a library prints must not land in the result.
+        with redirect_stdout(sys.stderr), handling(interrupt, signal.SIGTERM):
             result = _execute(command, parsed)
         from .summaries import summarize
+        from .team import launched_team
 
-        print(json.dumps(result) if as_json else summarize(command, result), flush=True)
+        if launched_team().is_leader:
+            print(json.dumps(result) if as_json else summarize(command, result), flush=True)
     except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (InputError, OSError, TrainingDiverged) as error:
@@ -111,7 +129,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         note(f"Error: {error}")
         return 1 if isinstance(error, TrainingDiverged) else 2
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         print("Interrupted.", file=sys.stderr)
-        return 130
+        return 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
     return 0

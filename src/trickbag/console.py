@@ -25,8 +25,20 @@ def note(text: str) -> None:
     _console.print(printable(text))
 
 
+@contextmanager
+def quiet(is_on: bool = True) -> Iterator[None]:
+    """No notes and no progress."""
+    before, _console.quiet = _console.quiet, _console.quiet or is_on
+    try:
+        yield
+    finally:
+        _console.quiet = before
+
+
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 120:
+        return f"{minutes // 60} h {minutes % 60} min"
     return f"{minutes} min {rest} s" if minutes > 1 else f"{seconds:.0f} s"
 
 
@@ -50,7 +62,7 @@ def progress(title: str, deadline: Deadline | None = None) -> Iterator[Callable[
         transient=True,
         refresh_per_second=2,
         redirect_stdout=False,
-        disable=not _console.is_interactive,
+        disable=_console.quiet or not _console.is_interactive,
     ) as bar:
         task = bar.add_task("", total=1)
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .errors import InputError
+from .team import ALONE, Team, local_rank
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -18,6 +19,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 class Hardware:
     device: torch.device
     fast_precision: str
+    team: Team = ALONE
 
     @property
     def is_gpu(self) -> bool:
@@ -64,20 +66,28 @@ def explaining_lack_of_memory() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
-        raise InputError("The device ran out of memory. Raise --accumulate, or lower --size.") from error
+        raise InputError(
+            "The device ran out of memory. Raise --accumulate, which `resume` takes too, or lower --size."
+        ) from error
 
 
-def find_hardware(name: str = "auto") -> Hardware:
+def find_hardware(name: str = "auto", team: Team = ALONE) -> Hardware:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    if team.size > 1 and name == "mps":
+        raise InputError("Apple's MPS cannot be shared by several ranks. Run without torchrun, or use --device cpu.")
+    if name.startswith("cuda") and local_rank() is not None:  # Whichever GPU a recipe names, each rank has its own.
+        name = f"cuda:{local_rank()}"
     device = torch.device(name)
     if device.type == "cpu":
         # Emulated bfloat16 is slower than float32.
         native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        return Hardware(device, "bfloat16" if native else "float32")
+        return Hardware(device, "bfloat16" if native else "float32", team)
     if device.type == "cuda" and (device.index or 0) < torch.cuda.device_count():
         capability = torch.cuda.get_device_capability(device)[0]
-        return Hardware(device, "bfloat16" if capability >= 8 else "float16" if capability == 7 else "float32")
+        if local_rank() is not None:
+            torch.cuda.set_device(device)
+        return Hardware(device, "bfloat16" if capability >= 8 else "float16" if capability == 7 else "float32", team)
     if device.type == "mps" and torch.backends.mps.is_available():
         return Hardware(device, "float32")
     raise InputError(f"PyTorch finds no {name} device on this machine. Use --device auto or --device cpu.")

@@ -7,7 +7,14 @@ from .console import duration, printable
 
 
 def summarize(command: str, result: Any) -> str:
-    writers: dict[str, Any] = {"train": _train, "eval": _eval, "predict": _predict, "export": _export}
+    writers: dict[str, Any] = {
+        "train": _train,
+        "resume": _ablate if "effects" in result else _train,
+        "ablate": _ablate,
+        "eval": _eval,
+        "predict": _predict,
+        "export": _export,
+    }
     lines = writers[command](result)
     return "\n".join(printable(line).replace("\n", r"\n") for line in lines)
 
@@ -26,6 +33,27 @@ def _train(result: dict[str, Any]) -> list[str]:
         *([_score("Test", result, "test_")] if "test_top1" in result else []),
         f"Saved {run} after {duration(result['seconds'])}.",
         f"Next: trickbag predict {run} IMAGE_OR_FOLDER",
+    ]
+
+
+def _ablate(result: dict[str, Any]) -> list[str]:
+    effects = result["effects"] if result["ladder"] else sorted(result["effects"], key=lambda effect: -effect["delta"])
+    width = max(len(effect["name"]) for effect in effects)
+    lines = [f"{'':{width}}  change  {result['confidence']}% interval (all)   time  verdict"]
+    for effect in effects:
+        share = effect["seconds"] / effect["seconds_without"]
+        remarks = [f"{effect['diverged']} of its runs diverged." * bool(effect["diverged"]), effect["to_settle"]]
+        lines.append(
+            f"{effect['name']:{width}}  {effect['delta']:+6.2f}  {effect['low']:+7.2f} to {effect['high']:+7.2f}  "
+            f"{share:+5.0%}  {'. '.join([effect['verdict'], ' '.join(filter(None, remarks))]).rstrip('. ')}"
+        )
+    best = result["best"]
+    test = f", and {best['test_score']:.2f}% on the test split" if best["test_score"] is not None else ""
+    return [
+        *lines,
+        f"Best: {' '.join(best['changes']) or 'the base recipe'}. On fresh seeds it scores {best['score']:.2f}%{test}.",
+        f"Wrote {shlex.quote(result['report'])} after {duration(result['seconds'])}.",
+        f"Next: trickbag train DATA --recipe {shlex.quote(result['recipe'])}",
     ]
 
 

@@ -10,6 +10,7 @@ from trickbag.recipe import OPTIONS, TRICKS
 from trickbag.recipe.table import A_RUN
 
 NOT_TRICKS = {
+    "checkpoint_every",
     "weights",
     "pretrained",
     "size",

@@ -157,8 +157,8 @@ def test_frozen_stages_keep_their_weights_and_statistics(fine_tune, foreign_weig
 def test_one_inf_in_one_batch_costs_only_that_step(train, monkeypatch, options):
     augmented = Batches.augmented
 
-    def spoiled(self, step, size):
-        images, targets = augmented(self, step, size)
+    def spoiled(self, step, *rest):
+        images, targets = augmented(self, step, *rest)
         images[0, 0, 0, 0] = math.inf if step == 2 else 0
         return images, targets
 

@@ -6,7 +6,7 @@ import timm
 from timm.models.resnet import Bottleneck
 from torch import nn
 
-DEPTHS = (18, 34, 50, 101, 152)
+DEPTHS = (18, 26, 34, 50, 101, 152)
 
 
 def resnet_a(depth: int, **arguments: Any) -> nn.Module:

@@ -51,12 +51,18 @@ class Budget:
 def make_budget(data: Survey, hardware: Hardware, choices: Choices, deadline: Deadline | None) -> Budget:
     if deadline is None:
         return Budget(data, hardware.is_gpu)
+    # All ranks measure, so that they load the machine as in training, and all follow the leader's result.
+    return hardware.team.gather(_measured_budget(data, hardware, choices, deadline))[0]
+
+
+def _measured_budget(data: Survey, hardware: Hardware, choices: Choices, deadline: Deadline) -> Budget:
     precision = choices["precision"]
     speeds = {name: _speed(hardware, name) for name in {precision, "float32"}}
     decoding = _seconds_a_file(data) * (data.images + data.scored_images)
     seconds = max(deadline.left() - decoding, deadline.left() / 2)  # The cache may be warm.
     slowdown = speeds[precision] / speeds["float32"]
-    return Budget(data, hardware.is_gpu, seconds * speeds[precision], slowdown, choices["winograd"])
+    work = seconds * speeds[precision] * hardware.team.size
+    return Budget(data, hardware.is_gpu, work, slowdown, choices["winograd"])
 
 
 def _speed(hardware: Hardware, precision: str) -> float:

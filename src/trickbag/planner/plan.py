@@ -86,9 +86,12 @@ def fit_to_image_count(choices: Choices, planned: Plan, images: int, hardware: H
         choices.shrink("warmup_epochs", epochs / 4, f"the run has only {epochs:g} epochs")
 
     bytes_an_image = planned.cost.activations * _BYTES_AN_ACTIVATION * planned.cost.trained_share(choices["freeze"])
-    parts = math.ceil(batch_size * bytes_an_image / hardware.activation_memory)
-    choices.suggest(accumulate=max(1, min(parts, batch_size // 2)))
-    if choices["accumulate"] > batch_size // 2:
+    ranks_batch = max(2, batch_size // hardware.team.size)
+    parts = math.ceil(ranks_batch * bytes_an_image / hardware.activation_memory)
+    choices.suggest(accumulate=max(1, min(parts, ranks_batch // 2)))
+    if batch_size < 2 * hardware.team.size:
+        choices.notes.append(f"A batch of {batch_size} keeps only {batch_size // 2} of the ranks busy.")
+    if choices["accumulate"] > ranks_batch // 2:
         choices.force("accumulate", 1, f"a batch of {batch_size} has too few images for parts of two or more")
 
     if "lr" not in choices.given:

@@ -17,14 +17,21 @@ DATA = "data"  # Like an option, the data is given with the command and outranks
 class Choices:
     """Values in order of rank: options, then a recipe file, then a preset, then the planner's suggestions."""
 
-    def __init__(self, options: Mapping[str, Any], recipe: str | os.PathLike[str] | None = None) -> None:
+    def __init__(
+        self,
+        options: Mapping[str, Any],
+        recipe: str | os.PathLike[str] | None = None,
+        held: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`held` values were settled earlier, and rank as a file's do."""
         self.options = {
             name: parse_option(name, value)
             for name, value in options.items()
             if value is not None or name not in OPTIONS
         }
-        self.preset, from_file = _open(recipe)
-        self.given = from_file | self.options
+        self.preset_name, from_file = _open(recipe)
+        self.preset, self.from_file = PRESETS[self.preset_name], {**from_file, **(held or {})}
+        self.given = self.from_file | self.options
         self.values = self.preset | self.given
         self.notes: list[str] = []
         if self["time"] and "epochs" in self.options and "time" not in self.options:
@@ -68,15 +75,15 @@ class Choices:
         return Recipe(**self.values)
 
 
-def _open(recipe: str | os.PathLike[str] | None) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A preset's values and a file's; one of the two is empty."""
+def _open(recipe: str | os.PathLike[str] | None) -> tuple[str, dict[str, Any]]:
+    """A preset's name, and a file's values."""
     name = "auto" if recipe is None else os.fspath(recipe)
     if name.lower() in PRESETS:
-        return PRESETS[name.lower()], {}
+        return name.lower(), {}
     path = Path(name).expanduser()
     path = path / "recipe.toml" if path.is_dir() else path
     if not path.is_file():
         raise InputError(
             f"The recipe {name} is neither a TOML file nor one of {', '.join(PRESETS)}." + did_you_mean(name, PRESETS)
         )
-    return {}, read_recipe(path)
+    return "auto", read_recipe(path)

@@ -118,9 +118,13 @@ class Recipe:
     winograd: bool = _option(False, MACHINE, SWITCH, "Fewer multiplications in 3x3 convs, in float32 on a CPU.")
     compile: bool = _option(False, MACHINE, SWITCH, "Compile the network; on CUDA, into CUDA graphs.")
     validate_every: int = _option(0, MACHINE, whole(0), "Epochs between scores in the history; 0 is at the end.")
+    checkpoint_every: float | None = _option(
+        None, MACHINE, DURATION, "The time between checkpoints; by default 20s, or 100 times a save if that is longer."
+    )
 
 
 OPTIONS: dict[str, Option] = {entry.name: entry.metadata["option"] for entry in fields(Recipe)}
+MAY_CHANGE = ("device", "accumulate", "checkpoint_every")  # When a run is resumed, perhaps on another machine.
 
 
 def flag(name: str) -> str:
@@ -133,8 +137,8 @@ def spell(name: str, value: Any) -> str:
         return flag(name if value else f"no_{name}")
     if name == "pace":
         return flag(name)
-    if name == "time":
-        return f"--time {value:g}s"
+    if OPTIONS[name].kind is DURATION:
+        return f"{flag(name)} {value:g}s"
     if isinstance(value, tuple):
         value = value[0] if value[0] == value[1] else f"{value[0]}x{value[1]}"
     return f"{flag(name)} {value:g}" if isinstance(value, float) else f"{flag(name)} {value}"

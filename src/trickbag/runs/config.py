@@ -13,7 +13,8 @@ from ..errors import InputError
 from ..models.blueprint import Blueprint
 from ..models.factory import timm_arguments, timm_name
 from .card import Card
-from .folder import CONFIG, RECIPE, WEIGHTS, reading, replacing, write_json
+from .claim import is_unfinished
+from .folder import CONFIG, STUDY, WEIGHTS, reading, replacing, write_json
 
 _KEY = "trickbag"
 _TIMM_CROP_MODES = {"crop": "center", "squash": "squash", "pad": "border"}
@@ -50,9 +51,12 @@ def _for_timm(model: nn.Module, blueprint: Blueprint, card: Card) -> dict[str, A
 
 
 def read_config(folder: Path) -> tuple[Blueprint, Card]:
+    if (folder / STUDY).exists():
+        raise InputError(f"{folder} is a study, which keeps no model. Train one with --recipe {folder / 'best.toml'}.")
+    if is_unfinished(folder):
+        raise InputError(f"{folder} is an unfinished run. Finish it with `trickbag resume {folder}`.")
     if not (folder / CONFIG).exists():
-        state = "an unfinished run" if (folder / RECIPE).exists() else "not a run folder"
-        raise InputError(f"{folder} is {state}: it has no {CONFIG}. Give a folder that `trickbag train` finished.")
+        raise InputError(f"{folder} is not a run folder: it has no {CONFIG}. Give one that `trickbag train` finished.")
     with reading(folder / CONFIG):
         return _parse(json.loads((folder / CONFIG).read_text())[_KEY], folder)
 

@@ -1,67 +1,30 @@
-"""Where a run goes, and how its files are written."""
+"""A run folder's files, and how they are written and read."""
 
 import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ..data.index import Index
 from ..errors import InputError
 
 RECIPE, CONFIG, WEIGHTS = "recipe.toml", "config.json", "model.safetensors"
 HISTORY, METRICS, SPLIT = "history.csv", "metrics.json", "split.json"
-
-
-@contextmanager
-def new_run_folder(out: str | os.PathLike[str] | None, index: Index) -> Iterator[Path]:
-    """Claim a folder that holds no run. If the block fails before a model is saved, give it up again."""
-    wanted = _numbered(index) if out is None else [Path(out).expanduser()]
-    for folder in wanted:
-        if folder.resolve().is_relative_to(index.root.resolve()):
-            raise InputError(f"{folder} lies in the data folder, which is never written to. Choose another --out.")
-        made = [path for path in (folder, *folder.parents) if not path.exists()]
-        if _claim(folder):
-            break
-    else:
-        raise InputError(f"{folder} already exists, and is never overwritten. Choose another --out, or delete it.")
-    try:
-        yield folder
-    except BaseException:
-        if not (folder / WEIGHTS).exists():
-            for name in (RECIPE, SPLIT):
-                (folder / name).unlink(missing_ok=True)
-            for path in made:
-                if not any(path.iterdir()):
-                    path.rmdir()
-        raise
-
-
-def _numbered(index: Index) -> Iterator[Path]:
-    root = index.root.resolve()
-    runs = root.parent / "runs" if Path.cwd().is_relative_to(root) else Path("runs")
-    return (runs / (index.name if number == 1 else f"{index.name}-{number}") for number in count(1))
-
-
-def _claim(folder: Path) -> bool:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        return False
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        (folder / RECIPE).touch(exist_ok=False)  # Of two processes, only one succeeds.
-    except FileExistsError:
-        return False
-    return True
+# Only an unfinished run has these.
+REQUEST, CHECKPOINT, INVENTORY = "request.json", "checkpoint.safetensors", "inventory.txt"
+STUDY = "study.json"
+PARTIAL = ".partial"
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write to, which becomes `path` only when it is whole."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
     try:
         yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file)  # Or a power cut could leave the new name without its content.
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -73,7 +36,7 @@ def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path, advice: str = "") -> Iterator[None]:
     """Turn any failure to make sense of a stored file into a message that names it."""
     try:
         yield
@@ -81,4 +44,5 @@ def reading(path: Path) -> Iterator[None]:
         raise
     except Exception as error:
         cause = str(error).strip().splitlines() or [type(error).__name__]
-        raise InputError(f"{path} is missing, damaged or not written by trickbag ({cause[0]}).") from error
+        message = f"{path} is missing, damaged or not written by trickbag ({cause[0]}). {advice}"
+        raise InputError(message.rstrip()) from error

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -67,23 +68,28 @@ class Classify:
         for module in self.frozen:
             module.eval()
 
-    def batch(self, step: int, progress: float) -> tuple[Tensor, ...]:
+    def batch(self, step: int, progress: float, rows: slice) -> tuple[Tensor, ...]:
         if self.features is not None:
-            chosen, flips = self.batches.draw(step)
+            chosen, flips = (drawn[rows] for drawn in self.batches.draw(step))
             return self._cached(chosen, flips), self.batches.targets(chosen)
-        return self.batches.augmented(step, tricks.progressive_size(progress, self.recipe.size, self.recipe.start_size))
+        size = tricks.progressive_size(progress, self.recipe.size, self.recipe.start_size)
+        return self.batches.augmented(step, size, rows)
 
-    def loss(self, batch: tuple[Tensor, ...], step: int, part: int) -> Tensor:
+    def loss(self, batch: tuple[Tensor, ...], step: int, rows: slice) -> Tensor:
         inputs, targets = batch
         with ExitStack() as hooks:
             if self.recipe.dropout:
-                rng = stream(self.recipe.seed, f"dropout {part}", step)
-                hooks.enter_context(self._before_head(lambda x: tricks.dropout(x, self.recipe.dropout, rng=rng)))
+                rng = stream(self.recipe.seed, "dropout 0", step)
+                hooks.enter_context(self._before_head(partial(self._dropout, rows, rng)))
             network = self.compiled if self.compiled and step >= EAGER_STEPS else self.network
             logits = network(inputs if self.features is not None else self._input(inputs)).float()
         if self.teacher and self.recipe.temperature:
             return tricks.distillation_loss(logits, self.teacher(inputs), targets, self.recipe.temperature)
         return F.cross_entropy(logits, targets)
+
+    def _dropout(self, rows: slice, rng: np.random.Generator, features: Tensor) -> Tensor:
+        whole_batch = features.new_ones(self.recipe.batch_size, *features.shape[1:])
+        return features * tricks.dropout(whole_batch, self.recipe.dropout, rng=rng)[rows]
 
     def _input(self, images: Tensor) -> Tensor:
         return self.normalize(images).contiguous(memory_format=self.hardware.memory_format)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..console import note
 from ..data.cache import cached
 from ..data.dataset import Split
 from ..errors import InputError, some_of
@@ -28,13 +27,11 @@ class Teacher:
         self._columns = torch.from_numpy(self.columns).to(self.run.device)
         self._normalize = Normalize(self.run.blueprint).to(self.run.device)
 
-    def introduce(self, val: Split) -> float:
-        """Print and return its own score on the student's validation images."""
+    def top1(self, val: Split) -> float:
+        """Its own score on the student's validation images."""
         store = cached([sample.path for sample in val.samples], self.run.card.preprocess, None, "Caching val images")
         logits = self.run.logits(map(store.image, range(len(val))), len(val), "Scoring the teacher")
-        top1 = scores(logits[:, self.columns], val.labels(self.classes))["top1"]
-        note(f"The teacher scores {top1:.2f}% on the {len(val):,} validation images.")
-        return top1
+        return scores(logits[:, self.columns], val.labels(self.classes))["top1"]
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Iterable
 
 import torch
 from torch import nn
@@ -11,6 +12,7 @@ from ..models.anatomy import batch_norms
 from ..tasks.compiled import EAGER_STEPS
 
 _WINDOW = 20
+_HEALTHY_STEPS = 3
 _BLOW_UP = 100
 
 
@@ -33,6 +35,10 @@ class NormStatistics:
         if self.buffers:
             now = torch.cat(self.buffers)
             self.kept = torch.where(now.isfinite().all(), now, self.kept)
+            self.undo()
+
+    def undo(self) -> None:
+        if self.buffers:
             torch._foreach_copy_(self.buffers, self.kept.split([len(buffer) for buffer in self.buffers]))
 
 
@@ -52,10 +58,18 @@ class DivergenceWatch:
             self.check()
 
     def check(self) -> None:
-        limit = _BLOW_UP * max(self.first or 0, 1)
-        bad = [loss for loss in self.recent if not loss < limit]
+        bad = _too_high(self.recent, self.first)
         if len(bad) > len(self.recent) / 2:
             raise diverged(f"by step {self.steps:,} the loss was {bad[-1]:.3g}", self.lr)
+
+    def accepts(self, unrecorded: list[float]) -> bool:
+        """Stricter than `check`: whether the last few losses were all usable."""
+        losses = [*self.recent, *unrecorded]
+        return not _too_high(losses[-_HEALTHY_STEPS:], self.first or next(iter(losses), None))
+
+
+def _too_high(losses: Iterable[float], first: float | None) -> list[float]:
+    return [loss for loss in losses if not loss < _BLOW_UP * max(1, first or 0)]
 
 
 def diverged(symptom: str, lr: float) -> TrainingDiverged:

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from ..formats import VERSION
+from ..runs.folder import replacing
 from .guards import DivergenceWatch
 
 _STEPS_BETWEEN_READS = 10  # Reading a loss makes the host wait for the device.
+_MOST_CURVE_POINTS = 200
 
 
 class History:
@@ -21,19 +23,21 @@ class History:
         self.rows: list[dict[str, Any]] = []
         self.watch = DivergenceWatch(lr)
         self.started = time.monotonic()
-        self._unread: list[Tensor] = []
-        self._losses: list[float] = []
+        self._unread: list[tuple[Tensor, float]] = []
+        self._losses: list[float] = []  # Of the present epoch.
+        self._stretches: list[list[float]] = []  # Each has its steps, and their losses and rates added up.
+        self._stretch_steps = 1
 
     @property
     def summary(self) -> str:
         return f"loss {fmean(self.watch.recent):.3f}" if self.watch.recent else ""
 
-    def record(self, loss: Tensor) -> None:
-        self._unread.append(loss)
+    def record(self, loss: Tensor, lr: float) -> None:
+        self._unread.append((loss, lr))
         if len(self._unread) == _STEPS_BETWEEN_READS:
             self._read()
 
-    def end_epoch(self, epoch: float, lr: float, val_top1: float | None) -> None:
+    def end_epoch(self, epoch: float, lr: float, score: float | None) -> None:
         self._read()
         finite = [loss for loss in self._losses if math.isfinite(loss)]
         self.rows.append(
@@ -42,7 +46,7 @@ class History:
                 "step": self.watch.steps,
                 "lr": lr,
                 "loss": fmean(finite) if finite else math.nan,
-                "val_top1": val_top1,
+                "score": score,
                 "skipped_steps": len(self._losses) - len(finite),
                 "seconds": round(time.monotonic() - self.started, 2),
                 "format_version": VERSION,
@@ -50,15 +54,66 @@ class History:
         )
         self._losses = []
 
-    def write(self, path: Path) -> None:
-        with path.open("w", newline="") as file:
-            writer = csv.DictWriter(file, list(self.rows[0]))
+    def looks_healthy(self) -> bool:
+        return self.watch.accepts([loss.item() for loss, _ in self._unread])
+
+    def table(self, score_name: str, last_score: float) -> list[dict[str, Any]]:
+        rows = [*self.rows[:-1], self.rows[-1] | {"score": last_score}]
+        return [{score_name if key == "score" else key: value for key, value in row.items()} for row in rows]
+
+    def curve(self, epochs: float) -> list[list[float]]:
+        """[epoch, mean loss, mean rate] for even stretches of the run: finer than the rows of a short one."""
+        total, done, points = sum(steps for steps, _, _ in self._stretches), 0.0, []
+        for steps, losses, rates in self._stretches:
+            done += steps
+            points.append([epochs * done / total, losses / steps, rates / steps])
+        return points
+
+    @staticmethod
+    def write(rows: list[dict[str, Any]], path: Path) -> None:
+        with replacing(path) as partial, partial.open("w", newline="") as file:
+            writer = csv.DictWriter(file, list(rows[0]))
             writer.writeheader()
-            writer.writerows(self.rows)
+            writer.writerows(rows)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "rows": self.rows,
+            "seconds": time.monotonic() - self.started,
+            "unread": [(loss.item(), lr) for loss, lr in self._unread],
+            "losses": self._losses,
+            "stretches": (self._stretches, self._stretch_steps),
+            "watch": (self.watch.steps, self.watch.first, list(self.watch.recent)),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.rows, self._losses = state["rows"], state["losses"]
+        self.started -= state["seconds"]
+        self._stretches, self._stretch_steps = state["stretches"]
+        self.watch.steps, self.watch.first, recent = state["watch"]
+        self.watch.recent.extend(recent)
+        for loss, lr in state["unread"]:
+            self._add(loss, lr)
 
     def _read(self) -> None:
-        losses = torch.stack(self._unread).tolist() if self._unread else []
-        self._unread = []
-        self._losses += losses
-        for loss in losses:
-            self.watch.record(loss)
+        unread, self._unread = self._unread, []
+        losses = torch.stack([loss for loss, _ in unread]).tolist() if unread else []
+        for loss, (_, lr) in zip(losses, unread, strict=True):
+            self._add(loss, lr)
+
+    def _add(self, loss: float, lr: float) -> None:
+        self._losses.append(loss)
+        self.watch.record(loss)
+        if not math.isfinite(loss):
+            return
+        stretches = self._stretches
+        if not stretches or stretches[-1][0] == self._stretch_steps:
+            if len(stretches) == _MOST_CURVE_POINTS:
+                stretches[:] = map(_joined, stretches[::2], stretches[1::2])
+                self._stretch_steps *= 2
+            stretches.append([0, 0.0, 0.0])
+        stretches[-1] = _joined(stretches[-1], [1, loss, lr])
+
+
+def _joined(first: list[float], second: list[float]) -> list[float]:
+    return [a + b for a, b in zip(first, second, strict=True)]

@@ -1,156 +1,186 @@
-"""One run, from its choices to its folder."""
+"""One run, from its choices to its folder; begun anew or carried on from its checkpoint."""
 
 import time
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..console import note
-from ..data.batches import Batches, zoom_for
-from ..data.dataset import Dataset, Split, prepare
 from ..data.index import Index
-from ..data.preprocess import Preprocess
 from ..deadline import Deadline
+from ..errors import InputError, TrainingDiverged
 from ..formats import VERSION
-from ..hardware import Hardware, find_hardware
-from ..planner import Plan, fit_to_image_count, most_useful_epochs, plan
+from ..hardware import Hardware, explaining_lack_of_memory, find_hardware
+from ..interrupts import interrupt, postponing_interrupts
+from ..planner import most_useful_epochs
 from ..recipe import Choices, Recipe, write_recipe
+from ..recipe.options import MAY_CHANGE
 from ..runs import folder as files
-from ..runs.card import Card, Seen, data_identity, fingerprint
-from ..runs.classifier import batched
-from ..runs.config import save_model
-from ..runs.metrics import fit_temperature, scores
-from ..runs.run import Run, read_seen
-from ..tasks.classify import Classify
-from ..tasks.teacher import Teacher
-from ..tricks import winograd
-from .announce import announce
-from .guards import diverged
+from ..runs.claim import remove_checkpoint
+from ..runs.request import parsed, refuse_changed_recipe_file
+from ..team import ALONE, Team
+from .checkpoint import Checkpoints, State, read_checkpoint
+from .classification import Classification
 from .history import History
-from .loop import fit
+from .inventory import checksum, refuse_changed_data, write_inventory
+from .loop import Trainer
 from .pace import TimedPace, fixed_pace
+from .work import Work
 
 _SCORING_MARGIN = 1.1
+_REPORT_SECONDS, _REPORT_IMAGES = 0.5, 24
 _FEWEST_STEPS = 5
 
 
-def train_run(choices: Choices, index: Index, folder: Path, started: float) -> Run:
-    hardware = find_hardware(choices.values.get("device", "auto"))
-    deadline = Deadline(started, choices["time"]) if choices["time"] else None
-    with hardware.tuned():
-        planned = plan(choices, index, hardware, deadline)
-        draft = choices.recipe()
-        teacher = Teacher(Path(draft.teacher), index.classes, draft.device) if draft.teacher else None
-        known = _already_trained_on(planned, teacher)
-        data = prepare(
-            index,
-            _preprocess(draft, planned),
-            zoom_for(draft),
-            draft.val_fraction,
-            deadline,
-            is_known=lambda digest: fingerprint(digest) in known,
-        )
-        fit_to_image_count(choices, planned, len(data.train), hardware)
-        write_recipe(choices.recipe(), folder / files.RECIPE)
-        announce(choices, data, planned)
-        trained, validated = (frozenset(map(fingerprint, split.digests)) for split in (data.train, data.val))
-        seen = Seen(data_identity(index), known | trained, validated)
-        if overlap := seen.count_trained(data.val.digests + data.test.digests):
-            note(f"The start or the teacher has learnt {overlap:,} of the scored images: the score will be too high.")
-        metrics = {"teacher_top1": teacher.introduce(data.val)} if teacher else {}
+def make_work(choices: Choices, index: Index, hardware: Hardware, deadline: Deadline | None) -> Work:
+    return Classification(choices, index, hardware, deadline)
 
-        run = Run(folder, hardware.place(planned.model), planned.blueprint, Card(data.classes, data.preprocess))
-        history = _train(run, choices.recipe(), data, hardware, teacher, deadline)
-        metrics |= _calibrate_and_score(run, data, choices["lr"])
-        _write_split(folder, index, data, seen)
-        save_model(folder, run.model, run.blueprint, run.card)
 
-    history.rows[-1]["val_top1"] = metrics["top1"]
-    history.write(folder / files.HISTORY)
-    facts = {
-        "classes": data.classes,
-        "train_images": len(data.train),
-        "trained_on": seen.count_trained(data.val.digests),
-        "unreadable": len(data.unreadable),
-        "leaked": len(data.leaked),
-        "steps": history.watch.steps,
-        "temperature": run.card.temperature,
-        "seconds": round(time.monotonic() - started, 2),
-    }
-    files.write_json(folder / files.METRICS, {"format_version": VERSION, **metrics, **facts})
+def train_run(choices: Choices, index: Index, folder: Path, started: float, team: Team = ALONE) -> Any:
+    """Returns the finished run, opened."""
+    job = Job(choices, index, folder, started, team)
+    with job.trained() as history:
+        work = job.work
+        metrics = work.score(final=True).metrics | {"steps": history.watch.steps, "resumed_from_step": job.first_step}
+        metrics = team.from_leader(lambda: _save(job, history, metrics))
+    run = work.opened(folder)
+    run.metrics = metrics  # Another machine's rank may not see the folder.
     return run
 
 
-def _train(
-    run: Run, recipe: Recipe, data: Dataset, hardware: Hardware, teacher: Teacher | None, deadline: Deadline | None
-) -> History:
-    count, timed = len(data.train), None
-    if deadline:
-        deadline = _reserve_for_scoring(deadline, run, data, recipe)
-        most_steps = round(most_useful_epochs(recipe.pretrained) * count / recipe.batch_size)
-        timed = TimedPace(recipe, deadline.end, most_steps)
-    batches = Batches(data.train, data.classes, recipe, hardware.device)
-    with winograd(run.model) if recipe.winograd else nullcontext():
-        task = Classify(run.model, run.blueprint, batches, recipe, hardware, teacher, deadline)
-        pace = timed or fixed_pace(recipe, count)
-        history = fit(task, recipe, hardware, pace, validate=lambda: scores(*_logits(run, data.val))["top1"])
-    run.model.requires_grad_(True)
-    if timed:
-        write_recipe(timed.as_run(count), run.path / files.RECIPE)
-        if timed.ended_early:
-            note(f"Ending early, after {history.rows[-1]['epoch']:.0f} epochs: more would not help.")
-        if timed.was_cut_short:
+def _save(job: "Job", history: History, metrics: dict[str, Any]) -> dict[str, Any]:
+    folder, work, recipe = job.folder, job.work, job.recipe_as_run()
+    rows = history.table(f"val_{work.metric}", metrics[work.metric])
+    try:
+        _write_recipe(recipe, folder)
+        work.save(folder)
+        history.write(rows, folder / files.HISTORY)
+        so_far = {"seconds": job.seconds, "loss_curve": history.curve(job.trainer.epoch)}
+        work.write_report(folder, recipe, metrics | so_far, rows)
+        metrics = metrics | {"seconds": job.seconds}
+        files.write_json(folder / files.METRICS, {"format_version": VERSION, **metrics})  # Last: it marks the end.
+    except OSError as error:
+        raise InputError(
+            f"Could not save the run in {folder} ({error.strerror}). Put that right, then `trickbag resume {folder}`."
+        ) from error
+    remove_checkpoint(folder)
+    return metrics
+
+
+class Job:
+    def __init__(self, choices: Choices, index: Index, folder: Path, started: float, team: Team = ALONE) -> None:
+        self.index, self.folder, self.team = index, folder, team
+        self.saved = team.from_leader(self._read_checkpoint)
+        self.first_step = self.saved.facts["step"] if self.saved else 0
+        self.started = started - (self.saved.facts["seconds"] if self.saved else 0)
+        self.hardware = find_hardware(choices.values.get("device", "auto"), team)
+        self.choices, self.budget = choices, choices["time"]
+        if self.saved:  # What was chosen stays chosen, whatever the machine's speed is now.
+            held = parsed(self.saved.facts["recipe"])
+            self.budget = held.pop("time", None)
+            changes = {name: choices.options[name] for name in MAY_CHANGE if name in choices.options}
+            self.choices = Choices(changes | {"device": str(self.hardware.device)}, held=held)
+        self.timed: TimedPace | None = None
+        self.before_training: Callable[[Work], None] = lambda _: None
+
+    @property
+    def seconds(self) -> float:
+        """Of all the commands that made the run, up to their last checkpoints."""
+        return round(time.monotonic() - self.started, 2)
+
+    @contextmanager
+    def trained(self) -> Iterator[History]:
+        """Train. Within the block `work` has the final model; if the block fails, the training is not lost."""
+        with self.hardware.tuned(), explaining_lack_of_memory():
+            self.trainer = trainer = self._set_up()
+            self.checkpoints = Checkpoints(self.folder, trainer.recipe.checkpoint_every, self._state)
+            self._train()
+            history = trainer.whole_history()
+            try:
+                with trainer.final_weights(keep=True):
+                    yield history
+            except TrainingDiverged:
+                raise
+            except BaseException:
+                if self.team.is_leader and not (self.folder / files.METRICS).exists():
+                    self.checkpoints.save()
+                raise
+            self.work.model.requires_grad_(True)
+
+    def recipe_as_run(self) -> Recipe:
+        recipe = self.timed.as_run(self.work.image_count) if self.timed else self.trainer.recipe
+        return replace(recipe, accumulate=self.trainer.recipe.accumulate)
+
+    def _set_up(self) -> Trainer:
+        deadline = Deadline(self.started, self.budget) if self.budget else None
+        # A budget that has let a run begin never refuses to let it go on.
+        self.work = work = make_work(self.choices, self.index, self.hardware, None if self.saved else deadline)
+        recipe = replace(self.choices.recipe(), time=self.budget)
+        self.before_training(work)
+        self._check_data()
+        if self.saved:
+            note(f"Resuming {self.folder} after step {self.first_step:,}.")
+            work.model.load_state_dict(self.saved.under("model/"))  # Frozen stages may be run before the loop.
+        else:
+            self.team.from_leader(lambda: _write_recipe(recipe, self.folder))
+            work.announce()
+        if deadline:
+            deadline = self._reserve_for_scoring(deadline, recipe)
+            most_steps = round(most_useful_epochs(recipe.pretrained) * work.image_count / recipe.batch_size)
+            self.timed = TimedPace(recipe, deadline.end, most_steps, self.saved and self.saved.facts["pace"], self.team)
+        task = work.task(replace(recipe, fit_head=False), None) if self.saved else work.task(recipe, deadline)
+        saved, self.saved = self.saved, None  # Its tensors need not outlive their copies.
+        return Trainer(task, recipe, self.hardware, saved)
+
+    def _train(self) -> None:
+        trainer, work = self.trainer, self.work
+        pace = self.timed or islice(fixed_pace(trainer.recipe, work.image_count), trainer.step, None)
+        steps = trainer.steps(pace, validate=lambda: work.score(final=False).metrics[work.metric])
+        with postponing_interrupts() as received, closing(steps):  # type: ignore[type-var]
+            for _ in steps:
+                if stop := self.team.highest(received()):
+                    self.team.from_leader(self.checkpoints.save)
+                    interrupt(stop)
+                if self.team.is_leader:
+                    self.checkpoints.save_if_due()
+        if self.timed and self.timed.ended_early:
+            note(f"Ending early, after {trainer.epoch:.0f} epochs: more would not help.")
+        if self.timed and self.timed.was_cut_short:
             note("The time ran out before the schedule ended, so the model is undertrained. Allow more time.")
-    return history
+
+    def _state(self) -> State | None:
+        pace = self.timed and self.timed.counts
+        return self.trainer.state(recipe=vars(self.trainer.recipe), pace=pace, seconds=self.seconds, data=self.data)
+
+    def _read_checkpoint(self) -> State | None:
+        if saved := read_checkpoint(self.folder):
+            refuse_changed_recipe_file(self.folder, parsed(saved.facts["recipe"]))
+        return saved
+
+    def _check_data(self) -> None:
+        inventory = self.work.inventory
+        self.data = checksum(inventory)
+        if len(set(self.team.gather(self.data))) > 1:
+            raise InputError(f"The ranks do not all see the same images in {self.index.root}. Give each the same copy.")
+        if not self.saved:
+            self.team.from_leader(lambda: write_inventory(self.folder, inventory))
+        elif self.saved.facts["data"] != self.data:
+            self.team.from_leader(lambda: refuse_changed_data(self.folder, inventory))
+
+    def _reserve_for_scoring(self, deadline: Deadline, recipe: Recipe) -> Deadline:
+        """Time a little scoring, and refuse a budget that leaves no room to train beside the whole of it."""
+        an_image = self.work.seconds_to_score_an_image()
+        scoring = _SCORING_MARGIN * an_image * (self.work.validation_count + self.work.test_count) / self.team.size
+        scoring += _REPORT_SECONDS + _REPORT_IMAGES * an_image
+        if not self.saved:
+            steps = _FEWEST_STEPS * 3 * an_image * recipe.batch_size / self.team.size
+            self.team.from_leader(lambda: deadline.require(scoring + steps, "a few steps and scoring"))
+        return replace(deadline, reserved=scoring)
 
 
-def _calibrate_and_score(run: Run, data: Dataset, lr: float) -> dict[str, Any]:
-    logits, labels = _logits(run, data.val)
-    if not np.isfinite(logits).all():
-        raise diverged("the network's outputs are not finite", lr)
-    run.card = replace(run.card, temperature=fit_temperature(logits, labels))
-    test = scores(*_logits(run, data.test)) if len(data.test) else {}
-    return scores(logits, labels) | {f"test_{name}": value for name, value in test.items()}
-
-
-def _logits(run: Run, split: Split) -> tuple[np.ndarray, np.ndarray]:
-    return run.logits(split.views(), len(split), "Scoring"), split.labels(run.classes)
-
-
-def _reserve_for_scoring(deadline: Deadline, run: Run, data: Dataset, recipe: Recipe) -> Deadline:
-    """Time a little scoring, and refuse a budget that leaves no room to train beside the whole of it."""
-    views = next(batched(islice(data.val.views(), recipe.batch_size), recipe.size, run.pixels_a_batch))
-    timings = []
-    for _ in range(3):
-        started = time.monotonic()
-        run.forward(views)
-        timings.append((time.monotonic() - started) / len(views))
-    seconds_an_image = sorted(timings)[1]
-    scoring = _SCORING_MARGIN * seconds_an_image * (len(data.val) + len(data.test))
-    deadline.require(scoring + _FEWEST_STEPS * 3 * seconds_an_image * recipe.batch_size, "a few steps and scoring")
-    return replace(deadline, reserved=scoring)
-
-
-def _preprocess(recipe: Recipe, planned: Plan) -> Preprocess:
-    levels = planned.start.card.preprocess.levels if planned.start and planned.start.card else None
-    return Preprocess(recipe.size, recipe.resize, recipe.crop_fraction or 1.0, levels)
-
-
-def _already_trained_on(planned: Plan, teacher: Teacher | None) -> frozenset[bytes]:
-    """What a starting run or a teacher was trained on shapes this model too."""
-    ancestors = [teacher.run.path] if teacher else []
-    if planned.start and planned.start.card:
-        ancestors.append(planned.start.path if planned.start.path.is_dir() else planned.start.path.parent)
-    return frozenset().union(*(read_seen(path).trained for path in ancestors if (path / files.SPLIT).exists()))
-
-
-def _write_split(folder: Path, index: Index, data: Dataset, seen: Seen) -> None:
-    content: dict[str, Any] = {"format_version": VERSION, "root": str(index.root)}
-    for name, split in (("train", data.train), ("val", data.val), ("test", data.test)):
-        content[name] = {index.relative(sample): sample.label for sample in split.samples}
-    content |= {"unreadable": data.unreadable, "leaked": data.leaked, "seen": seen.to_json()}
-    files.write_json(folder / files.SPLIT, content, indent=1)
+def _write_recipe(recipe: Recipe, folder: Path) -> None:
+    with files.replacing(folder / files.RECIPE) as partial:
+        write_recipe(recipe, partial)

@@ -1,89 +1,181 @@
 """The training loop."""
 
-from collections.abc import Callable, Iterable
-from typing import Protocol
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from .. import tricks
-from ..console import progress
+from ..console import note, progress
 from ..hardware import Hardware
 from ..models.workarounds import workarounds
 from ..randomness import torch_seed
 from ..recipe import Recipe
+from ..team import Team
+from .checkpoint import State
 from .guards import NormStatistics
 from .history import History
-from .optimizers import make_optimizers, make_scaler
+from .optimizers import load_optimizers, make_optimizers, make_scaler, optimizer_tensors
 from .pace import Span, warmup_length
 
 
 class Task(Protocol):
-    """What the loop needs from a task."""
+    """What the loop needs from a task. `rows` are places in the step's global batch, for which all draws are made."""
 
     model: nn.Module
     image_count: int
 
     def enter_training_mode(self) -> None: ...
 
-    def batch(self, step: int, progress: float) -> tuple[Tensor, ...]:
-        """Tensors with one row for each image of the step."""
+    def batch(self, step: int, progress: float, rows: slice) -> tuple[Tensor, ...]:
+        """Tensors with one row for each of these images."""
 
-    def loss(self, batch: tuple[Tensor, ...], step: int, part: int) -> Tensor: ...
+    def loss(self, batch: tuple[Tensor, ...], step: int, rows: slice) -> Tensor:
+        """The mean over these images."""
 
 
-def fit(task: Task, recipe: Recipe, hardware: Hardware, pace: Iterable[Span], validate: Callable[[], float]) -> History:
-    """Train `task.model` in place. It ends with the last step's weights, or their moving average."""
-    warmup = warmup_length(recipe, task.image_count)
-    task.enter_training_mode()
-    optimizers = make_optimizers(task.model, recipe)
-    scaler = make_scaler(recipe, hardware.device)
-    statistics = NormStatistics(task.model, fresh=not recipe.pretrained)
-    average = tricks.WeightAverage(task.model) if recipe.ema else None
-    history = History(recipe.lr)
+class _Loss(nn.Module):
+    """The task as one module, which is what DistributedDataParallel wraps."""
 
-    def train_step(step: int, done: float, lr: float) -> Tensor:
-        torch.manual_seed(torch_seed(recipe.seed, "network", step))
-        statistics.forget_initial_values(step)
-        parts = zip(*(tensor.tensor_split(recipe.accumulate) for tensor in task.batch(step, done)), strict=True)
-        total = torch.zeros((), device=hardware.device)
-        for number, part in enumerate(parts):
-            with hardware.autocast(recipe.precision):
-                loss = task.loss(part, step, number) * len(part[0]) / recipe.batch_size
-            scaler.scale(loss).backward()
-            total += loss.detach()
-        for optimizer in optimizers:
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self.model, self.forward = task.model, task.loss
+
+
+class Trainer:
+    """Trains `task.model` in place, from the start or from a checkpoint's state."""
+
+    def __init__(self, task: Task, recipe: Recipe, hardware: Hardware, saved: State | None = None) -> None:
+        self.task, self.recipe, self.hardware, self.team = task, recipe, hardware, hardware.team
+        task.enter_training_mode()
+        self.optimizers = make_optimizers(task.model, recipe)
+        self.scaler = make_scaler(recipe, hardware.device)
+        self.average = tricks.WeightAverage(task.model) if recipe.ema else None
+        self.history = History(recipe.lr)
+        self.step, self.lr = 0, 0.0
+        if saved:
+            self._restore(saved)
+        self.statistics = NormStatistics(task.model, fresh=not recipe.pretrained)
+        self.loss: Any = DistributedDataParallel(_Loss(task)) if self.team.size > 1 else task.loss
+        # Batch norm needs two images. A rank that a tiny batch leaves without them repeats another's, at no weight.
+        working = min(self.team.size, recipe.batch_size // 2)
+        self.rows = Team(self.team.rank % working, working).share(recipe.batch_size)
+        self.weight = 1 / recipe.batch_size if self.team.rank < working else 0.0
+
+    @property
+    def epoch(self) -> float:
+        return self.step * self.recipe.batch_size / self.task.image_count
+
+    def steps(self, pace: Iterable[Span], validate: Callable[[], float]) -> Iterator[None]:
+        """Take the pace's steps, pausing after each where a checkpoint can be made."""
+        recipe, model = self.recipe, self.task.model
+        warmup = warmup_length(recipe, self.task.image_count)
+        faster = tricks.winograd(model) if recipe.winograd else nullcontext()
+        with faster, workarounds(model), progress("Training") as update:
+            for start, end in pace:
+                if int(self.epoch) > len(self.history.rows):
+                    is_due = recipe.validate_every and int(self.epoch) % recipe.validate_every == 0
+                    with self.final_weights() if is_due else nullcontext():
+                        self.history.end_epoch(self.epoch, self.lr, validate() if is_due else None)
+                self.lr = tricks.learning_rate(
+                    start, end, peak=recipe.lr, warmup_length=warmup, schedule=recipe.schedule
+                )
+                self.history.record(self._train_step(start), self.lr)
+                self.step += 1
+                update(end, self.history.summary)
+                yield
+
+    def _train_step(self, done: float) -> Tensor:
+        loss = self._gradients_within_memory(done)
+        for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = lr
-            scaler.step(optimizer)
+                group["lr"] = self.lr
+            self.scaler.step(optimizer)
             optimizer.zero_grad()
-        scaler.update()
-        statistics.undo_if_not_finite()
-        if average:
-            average.update()
+        self.scaler.update()
+        self.statistics.undo_if_not_finite()
+        if self.average:
+            self.average.update()
+        self.team.add_up(loss)
+        return loss
+
+    def _gradients(self, done: float) -> Tensor:
+        rank = f" {self.team.rank}" if self.team.rank else ""
+        torch.manual_seed(torch_seed(self.recipe.seed, "network" + rank, self.step))
+        self.statistics.forget_initial_values(self.step)
+        batch = self.task.batch(self.step, done, self.rows)
+        count, parts, first = len(batch[0]), self.recipe.accumulate, self.rows.start
+        total = torch.zeros((), device=self.hardware.device)
+        for start, end in pairwise(-(-count * part // parts) for part in range(parts + 1)):
+            with self.loss.no_sync() if self.team.size > 1 and end < count else nullcontext():
+                with self.hardware.autocast(self.recipe.precision):
+                    part = tuple(tensor[start:end] for tensor in batch)
+                    loss = self.loss(part, self.step, slice(first + start, first + end)) * (end - start) * self.weight
+                self.scaler.scale(loss * self.team.size).backward()  # The ranks' gradients are averaged.
+            total += loss.detach()
         return total
 
-    def score_so_far() -> float:
-        if average:
-            average.apply()
-        score = validate()
-        if average:
-            average.apply()
-        task.enter_training_mode()
-        return score
+    def _gradients_within_memory(self, done: float) -> Tensor:
+        while True:
+            try:
+                return self._gradients(done)
+            except torch.OutOfMemoryError:
+                parts = min(2 * self.recipe.accumulate, self.recipe.batch_size // 2)
+                # Other ranks are already waiting in this step, and a CUDA graph cannot accumulate.
+                if parts == self.recipe.accumulate or self.team.size > 1 or self.recipe.compile:
+                    raise
+            note(f"The device ran out of memory. Going on with --accumulate {parts}; the batch stays the same.")
+            self.recipe = replace(self.recipe, accumulate=parts)
+            self.task.model.zero_grad()
+            self.statistics.undo()
 
-    epoch = lr = 0.0
-    with workarounds(task.model), progress("Training") as update:
-        for step, (start, end) in enumerate(pace):
-            if int(epoch) > len(history.rows):
-                is_due = recipe.validate_every and int(epoch) % recipe.validate_every == 0
-                history.end_epoch(epoch, lr, score_so_far() if is_due else None)
-            lr = tricks.learning_rate(start, end, peak=recipe.lr, warmup_length=warmup, schedule=recipe.schedule)
-            history.record(train_step(step, start, lr))
-            epoch = (step + 1) * recipe.batch_size / task.image_count
-            update(end, history.summary)
-    history.end_epoch(epoch, lr, None)
-    history.watch.check()
-    if average:
-        average.apply()
-    return history
+    @contextmanager
+    def final_weights(self, keep: bool = False) -> Iterator[None]:
+        """Within the block the model is as if the run ended here. With `keep`, it stays so unless the block fails."""
+        if self.average:
+            self.average.apply()
+        self.team.copy_leaders(self.task.model.buffers())
+        try:
+            yield
+        except BaseException:
+            keep = False
+            raise
+        finally:
+            if not keep:
+                self.task.enter_training_mode()
+                if self.average:
+                    self.average.apply()
+
+    def whole_history(self) -> History:
+        """With a row for the last epoch. It refuses a run that has diverged."""
+        history = copy.deepcopy(self.history)
+        history.end_epoch(self.epoch, self.lr, None)
+        history.watch.check()
+        return history
+
+    def state(self, **facts: Any) -> State | None:
+        """All that the next step depends on; random draws are functions of the step. None if it has gone bad."""
+        if not self.history.looks_healthy():
+            return None
+        tensors = {f"model/{name}": tensor for name, tensor in self.task.model.state_dict().items()}
+        tensors |= {f"optimizer/{name}": tensor for name, tensor in optimizer_tensors(self.optimizers)}
+        tensors |= {f"average/{n}": tensor for n, tensor in enumerate(self.average.averages if self.average else ())}
+        own = {"step": self.step, "lr": self.lr, "scaler": self.scaler.state_dict(), "history": self.history.state()}
+        return State(tensors, facts | own)
+
+    def _restore(self, saved: State) -> None:
+        self.step, self.lr = saved.facts["step"], saved.facts["lr"]
+        self.task.model.load_state_dict(saved.under("model/"))
+        load_optimizers(self.optimizers, saved.under("optimizer/"))
+        self.scaler.load_state_dict(saved.facts["scaler"])
+        self.history.restore(saved.facts["history"])
+        if self.average:
+            self.average.updates = self.step
+            for number, average in enumerate(self.average.averages):
+                average.copy_(saved.tensors[f"average/{number}"])

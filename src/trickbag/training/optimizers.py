@@ -1,7 +1,9 @@
 """The recipe's update rule."""
 
+from collections.abc import Iterator
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 
 from .. import tricks
@@ -31,6 +33,25 @@ def make_optimizers(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
         if hidden:
             optimizers.append(tricks.Muon(hidden, lr, momentum, recipe.weight_decay))
     return [*optimizers, AdamW(groups, lr, betas=(momentum, 0.999), fused=fused)]
+
+
+def optimizer_tensors(optimizers: list[Optimizer]) -> Iterator[tuple[str, Tensor]]:
+    for number, optimizer in enumerate(optimizers):
+        for place, state in optimizer.state_dict()["state"].items():
+            yield from ((f"{number}/{place}/{name}", value) for name, value in state.items() if value is not None)
+
+
+def load_optimizers(optimizers: list[Optimizer], tensors: dict[str, Tensor]) -> None:
+    parameters = [[weight for group in each.param_groups for weight in group["params"]] for each in optimizers]
+    states = [optimizer.state_dict() for optimizer in optimizers]
+    for key, tensor in tensors.items():
+        number, place, name = key.split("/")
+        parameter = parameters[int(number)][int(place)]
+        # A fused step walks memory, and would mix up the values of a state that is not laid out as its parameter is.
+        laid_out = tensor if name == "step" else torch.empty_like(parameter).copy_(tensor)
+        states[int(number)]["state"].setdefault(int(place), {})[name] = laid_out
+    for optimizer, state in zip(optimizers, states, strict=True):
+        optimizer.load_state_dict(state)
 
 
 def make_scaler(recipe: Recipe, device: torch.device) -> torch.amp.GradScaler:

@@ -10,6 +10,7 @@ from statistics import median_low
 
 from ..recipe import Recipe
 from ..recipe.kinds import PHASES
+from ..team import ALONE, Team
 from ..tricks.progressive import progressive_costs
 
 Span = tuple[float, float]
@@ -37,9 +38,11 @@ class TimedPace:
     Progress moves in hundredths, so the number of steps in each is all that it takes to replay the run.
     """
 
-    def __init__(self, recipe: Recipe, deadline: float, most_steps: int) -> None:
-        self.recipe, self.deadline, self.most_steps = recipe, deadline, most_steps
-        self.counts = [0] * PHASES
+    def __init__(
+        self, recipe: Recipe, deadline: float, most_steps: int, taken: list[int] | None = None, team: Team = ALONE
+    ) -> None:
+        self.recipe, self.deadline, self.most_steps, self.team = recipe, deadline, most_steps, team
+        self.counts = taken or [0] * PHASES
 
     @property
     def ended_early(self) -> bool:
@@ -51,26 +54,34 @@ class TimedPace:
         return not self.ended_early and not any(self.counts[PHASES * 3 // 4 :])
 
     def __iter__(self) -> Iterator[Span]:
+        # Only the leader reads its clock, so all ranks take the same steps.
+        phases = self._phases() if self.team.is_leader else iter(())
+        while (phase := self.team.highest(next(phases, -1))) >= 0:
+            self.counts[phase] += 1
+            yield phase / PHASES, (phase + 1) / PHASES
+
+    def _phases(self) -> Iterator[int]:
         # Each phase gets time in proportion to its steps' cost, and so about the same number of steps.
         phase_ends = list(accumulate(progressive_costs(self.recipe.size, self.recipe.start_size, PHASES)))
+        first_step = sum(self.counts)
+        phase = max((number for number, count in enumerate(self.counts) if count), default=0)
+        behind = phase_ends[phase - 1] if phase else 0  # A resumed run spreads the rest over the time that is left.
         begun = last = time.monotonic()
         recent: deque[float] = deque(maxlen=5)
-        phase = 0
-        for step in range(self.most_steps):
+        for step in range(first_step, self.most_steps):
             now = time.monotonic()
-            if step == 1:  # The first step also pays for setting up, and says nothing about the others.
+            if step == first_step + 1:  # The first step also pays for setting up, and says nothing about the others.
                 begun = now
-            elif step:
+            elif step > first_step:
                 recent.append(now - last)
             last, step_seconds = now, median_low(recent or [0])
             if step and now + step_seconds > self.deadline:
                 return
             is_last = now + 2 * step_seconds > self.deadline
             share = (now + step_seconds * (1 if is_last else 0.5) - begun) / max(self.deadline - begun, 1e-9)
-            by_clock = bisect(phase_ends, share * phase_ends[-1])
+            by_clock = bisect(phase_ends, behind + share * (phase_ends[-1] - behind))
             phase = min(PHASES - 1, max(phase, by_clock, step * PHASES // self.most_steps))
-            self.counts[phase] += 1
-            yield phase / PHASES, (phase + 1) / PHASES
+            yield phase
 
     def as_run(self, image_count: int) -> Recipe:
         """The recipe that repeats these steps."""

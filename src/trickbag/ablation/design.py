@@ -1,0 +1,146 @@
+"""A study's plan: the base, every arm and what is compared. Made once and stored, so a restart changes nothing."""
+
+import json
+import time
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+from ..data.index import Index
+from ..deadline import Deadline
+from ..errors import InputError
+from ..formats import VERSION, check_version
+from ..hardware import find_hardware
+from ..planner import most_useful_epochs
+from ..recipe import Choices
+from ..recipe.table import A_RUN
+from ..runs.folder import reading, write_json
+from ..runs.request import parsed
+from ..training.job import make_work
+from .arms import Allowance, Arm, Workshop, settled
+from .comparison import Comparison, Values
+from .questions import Questions
+
+MOST_CONFIRMATIONS = 3
+_SHARE_PLANNED = 0.9  # Of a time budget: a few steps do not time a run exactly.
+_FEWEST_STEPS = 5
+
+
+@dataclass(frozen=True)
+class Pair:
+    name: str
+    factor: str
+    on: str  # The arms' keys.
+    off: str
+    paper: float | None
+
+
+@dataclass
+class Design:
+    metric: str
+    base: Values
+    seeds: int
+    data: int = 0  # A checksum of the images, their labels and the split.
+    arms: dict[str, Arm] = field(default_factory=dict)
+    teachers: dict[str, Arm] = field(default_factory=dict)
+    pairs: list[Pair] = field(default_factory=list)
+    skipped: list[dict[str, str]] = field(default_factory=list)
+
+    def seconds(self, seeds: int) -> float:
+        """Of all runs one after another. The winner is not known yet, so it counts as an average arm."""
+        a_round = sum(arm.seconds for arm in self.arms.values())
+        confirming = min(seeds, MOST_CONFIRMATIONS) * a_round / len(self.arms)
+        return sum(arm.seconds for arm in self.teachers.values()) + seeds * a_round + confirming
+
+    def runs(self, seeds: int) -> int:
+        return len(self.teachers) + seeds * len(self.arms) + min(seeds, MOST_CONFIRMATIONS)
+
+    def write(self, path: Path) -> None:
+        write_json(path, {"format_version": VERSION, **asdict(self)})
+
+    @classmethod
+    def read(cls, path: Path) -> "Design":
+        with reading(path):
+            stored = json.loads(path.read_text())
+            check_version(stored.pop("format_version"), str(path))
+            for kind in ("arms", "teachers"):
+                stored[kind] = {
+                    key: Arm(**arm | {"values": parsed(arm["values"])}) for key, arm in stored[kind].items()
+                }
+            return cls(**stored | {"base": parsed(stored["base"]), "pairs": [Pair(**pair) for pair in stored["pairs"]]})
+
+
+def make_design(choices: Choices, questions: Questions, index: Index, deadline: Deadline | None, ranks: int) -> Design:
+    """`choices` are the user's, with what the questions need already added."""
+    hardware = find_hardware(choices.values.get("device", "auto"))
+    allowance = None
+    if deadline:
+        runs = questions.expected_arms * questions.seeds + MOST_CONFIRMATIONS
+        allowance = Allowance(time.monotonic(), max(1.0, deadline.left()) * ranks / runs)
+    choices.suggest(validate_every=0)
+    with hardware.tuned():
+        work = make_work(choices, index, hardware, allowance)
+    work.announce()
+    workshop = Workshop(index, choices.preset_name, choices.given, settled(choices))
+    workshop.require_same_data(work, "")
+    low_precision = None if hardware.fast_precision == "float32" else hardware.fast_precision
+
+    def around_the_base() -> Design:
+        design = Design(work.metric, workshop.base, questions.seeds, workshop.data or 0)
+        _add_arms(design, workshop, questions.comparisons(workshop.base, low_precision), questions)
+        return design
+
+    design = around_the_base()
+    if deadline:
+        workshop.rebase({"epochs": _affordable_epochs(design, deadline, ranks, work.image_count)})
+        design = around_the_base()
+    return design
+
+
+def _add_arms(design: Design, workshop: Workshop, comparisons: list[Comparison], questions: Questions) -> None:
+    stacked: dict[str | None, Values] = {None: {}}
+    for comparison in comparisons:
+        below = stacked[comparison.name] = stacked[comparison.after]
+        try:
+            if comparison.impossible or A_RUN in comparison.on.values():
+                raise InputError(comparison.impossible or "there is no --teacher.")
+            on, off = workshop.arm(below | comparison.on), workshop.arm(below | comparison.off)
+            if comparison.teacher:
+                teacher = workshop.arm(below | comparison.teacher)
+                design.teachers[teacher.key] = teacher
+                # The teacher's forward pass is about a third of its own step.
+                teaching = teacher.epoch_seconds / 3
+                on = replace(on, teacher=teacher.key, epoch_seconds=on.epoch_seconds + teaching)
+            if on.key == off.key and not (questions.tricks or questions.vary):
+                raise InputError("it changes nothing in this recipe.")
+        except InputError as error:
+            if questions.tricks or questions.vary:
+                raise InputError(f"{comparison.name} cannot be studied: {error}") from None
+            design.skipped.append({"name": comparison.name, "reason": str(error)})
+            continue
+        stacked[comparison.name] = below | comparison.on
+        design.arms |= {off.key: off, on.key: on}
+        design.pairs.append(Pair(comparison.name, comparison.factor, on.key, off.key, comparison.paper))
+    if not design.pairs:
+        raise InputError(f"Nothing can be compared: {design.skipped[0]['reason']}")
+
+
+def _affordable_epochs(design: Design, deadline: Deadline, ranks: int, images: int) -> float:
+    """All arms take as many epochs, so that a costly trick shows its cost in seconds and not in accuracy."""
+    emptied = {
+        kind: {key: replace(arm, epoch_seconds=0) for key, arm in getattr(design, kind).items()}
+        for kind in ("arms", "teachers")
+    }
+    fixed = replace(design, **emptied).seconds(design.seeds)  # type: ignore[arg-type]
+    an_epoch = (design.seconds(design.seeds) - fixed) / design.base["epochs"]
+    # The last runs of each stage leave some ranks idle.
+    runs = design.runs(design.seeds)
+    speed = _SHARE_PLANNED * ranks * runs / (runs + (2 + bool(design.teachers)) * (ranks - 1))
+    fixed += fixed / runs * len(design.arms) * ranks / 2  # The arms are planned once more.
+    fewest = _FEWEST_STEPS * max(arm.values["batch_size"] for arm in design.arms.values()) / images
+    if (needed := (fixed + fewest * an_epoch) / speed) > deadline.left():
+        raise InputError(
+            f"--time {deadline.budget:g}s is too short for {runs} runs: even a few steps of each would end after "
+            f"about {deadline.budget - deadline.left() + needed:,.0f} s. Allow more time, or ask for fewer --tricks."
+        )
+    epochs = min((deadline.left() * speed - fixed) / an_epoch, most_useful_epochs(design.base["pretrained"]))
+    return float(f"{epochs:.3g}")

@@ -1,0 +1,82 @@
+"""From the runs' results to each comparison's effect, and to the best recipe."""
+
+from contextlib import suppress
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..recipe import OPTIONS, flag
+from ..recipe.options import MACHINE, spell
+from .arms import Arm, Workshop
+from .comparison import Values
+from .design import Design
+from .runner import Result
+from .statistics import compare
+
+Results = dict[str, list[Result]]  # For each arm, one a seed.
+
+
+def effects(design: Design, results: Results) -> list[dict[str, Any]]:
+    scored = next((result for runs in results.values() for result in runs if result.metrics), None)
+    if not (scored and scored.metrics and scored.samples):
+        raise InputError("Every run of the study diverged. Start a new one with a lower --lr.")
+    nothing = [0.0] * len(scored.samples)
+
+    def table(key: str) -> np.ndarray:
+        samples = np.array([result.samples or nothing for result in results[key]])
+        # Jackknife samples average to the score only nearly.
+        return samples - samples.mean(1, keepdims=True) + np.array(scores(key))[:, None]
+
+    def scores(key: str) -> list[float]:
+        return [result.score(design.metric) for result in results[key]]
+
+    def seconds(key: str) -> float:
+        return fmean([result.seconds for result in results[key] if result.metrics] or [results[key][0].seconds])
+
+    found = []
+    for pair in design.pairs:
+        change = compare(table(pair.on) - table(pair.off), len(design.pairs), scored.groups, scored.metrics["images"])
+        effect = {"name": pair.name, "delta": change.delta, "low": change.interval[0], "high": change.interval[1]}
+        effect |= {"verdict": change.verdict, "seconds": seconds(pair.on) - seconds(pair.off)}
+        for side, key, other in (("with", pair.on, pair.off), ("without", pair.off, pair.on)):
+            effect[side] = " ".join(what_differs(design.arms[key], design.arms[other]))
+            effect |= {f"score_{side}": fmean(scores(key)), f"scores_{side}": scores(key)}
+            effect[f"seconds_{side}"] = seconds(key)
+        diverged = sum(not result.metrics for key in {pair.on, pair.off} for result in results[key])
+        found.append(effect | {"diverged": diverged, "to_settle": change.to_settle(), "paper": pair.paper})
+    return found
+
+
+def what_differs(arm: Arm, other: Arm) -> list[str]:
+    """The options of `arm` that `other` does not share, less those that merely follow and change no result."""
+    asked = arm.changes.keys() | other.changes.keys()
+    names = [name for name in OPTIONS if arm.values.get(name) != other.values.get(name)]
+    shown = [name for name in names if name in asked or (OPTIONS[name].group != MACHINE and name in arm.values)]
+    taught = ["--teacher (the study's)" if arm.teacher else "no --teacher"] * (bool(arm.teacher) != bool(other.teacher))
+    return [spell(name, arm.values[name]) if name in arm.values else f"no {flag(name)}" for name in shown] + taught
+
+
+def best_arm(design: Design, results: Results, found: list[dict[str, Any]], workshop: Workshop) -> Arm:
+    """The base, changed only where the study showed a gain. Of a ladder, or of values without the base's, the best."""
+    means = {key: fmean(result.score(design.metric) for result in runs) for key, runs in results.items()}
+    base = next((key for key, arm in design.arms.items() if arm.values == design.base and not arm.teacher), None)
+    winners = []
+    for factor in dict.fromkeys(pair.factor for pair in design.pairs):
+        asked = [(pair, effect["verdict"]) for pair, effect in zip(design.pairs, found, strict=True)]
+        asked = [(pair, verdict) for pair, verdict in asked if pair.factor == factor]
+        candidates = [key for pair, _ in asked for key in (pair.off, pair.on)]
+        if base and factor != "ladder":
+            shown = [
+                pair.on if verdict == "helps" else pair.off for pair, verdict in asked if verdict != "inconclusive"
+            ]
+            candidates = [base, *shown]
+        winners.append(max(candidates, key=means.__getitem__))
+    first, *others = sorted(winners, key=means.__getitem__, reverse=True)
+    best: Arm = design.arms[first]
+    for key in others:
+        changes: Values = design.arms[key].changes | best.changes
+        with suppress(InputError):  # Two gains that cannot apply together: the larger stays.
+            best = best if changes == best.changes else workshop.arm(changes)
+    return best

@@ -1,0 +1,88 @@
+"""What was asked for, stored from a run's first moment so that `resume` can ask for it again."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..formats import VERSION, check_version
+from ..recipe import Choices, flag, read_recipe
+from ..recipe.options import MAY_CHANGE, parse_option, spell
+from .folder import RECIPE, REQUEST, reading, write_json
+
+_STUDIED = ("tricks", "vary", "ladder")  # Not the seeds: a study can be given more.
+
+
+@dataclass(frozen=True)
+class Request:
+    data: str
+    preset: str
+    from_file: dict[str, Any]
+    options: dict[str, Any]
+    study: dict[str, Any] = field(default_factory=dict)  # The arguments of `ablate`.
+
+    @classmethod
+    def of(cls, data: str, choices: Choices, **study: Any) -> "Request":
+        return cls(data, choices.preset_name, _anchored(choices.from_file), _anchored(choices.options), study)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Request":
+        with reading(folder / REQUEST):
+            stored = json.loads((folder / REQUEST).read_text())
+            check_version(stored.pop("format_version"), str(folder / REQUEST))
+            return cls(**stored | {key: parsed(stored[key]) for key in ("from_file", "options")})
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / REQUEST, {"format_version": VERSION, **asdict(self)})
+
+    def choices(self) -> Choices:
+        return Choices(self.options, self.preset, self.from_file)
+
+    def conflicts(self, folder: Path) -> list[str]:
+        """Why this is not a request for the unfinished work in `folder`; empty if it is."""
+        earlier = Request.read(folder)
+        if bool(earlier.study) != bool(self.study):
+            return [f"it is a {'study' if earlier.study else 'training run'}"]
+        found = [f"its data is {earlier.data}"] if earlier.data != self.data else []
+        given = self.from_file | self.options
+        if (folder / RECIPE).exists() and not differences(read_recipe(folder / RECIPE), given):
+            return found
+        found += [f"its recipe is {earlier.preset}"] if earlier.preset != self.preset else []
+        found += [
+            f"it has another {flag(name)}" for name in _STUDIED if earlier.study.get(name) != self.study.get(name)
+        ]
+        return found + differences(earlier.from_file | earlier.options, given)
+
+
+def differences(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    def shown(values: Mapping[str, Any], name: str) -> str:
+        return spell(name, values[name]) if name in values else f"{flag(name)} unset"
+
+    names = [name for name in {**earlier, **now} if name not in MAY_CHANGE and earlier.get(name) != now.get(name)]
+    return [f"it has {shown(earlier, name)}, not {shown(now, name)}" for name in names]
+
+
+def refuse_changed_recipe_file(folder: Path, trained_with: Mapping[str, Any]) -> None:
+    # A run with a time budget rewrites its length when it ends.
+    length = dict.fromkeys(("time", "pace", "epochs", "warmup_epochs") if "time" in trained_with else (), 0)
+    if (folder / RECIPE).exists() and (
+        changed := differences({**trained_with, **length}, read_recipe(folder / RECIPE) | length)
+    ):
+        raise InputError(
+            f"{folder / RECIPE} was edited, and the run cannot change its settings halfway: {'; '.join(changed)}. "
+            "Undo the edit, or train a new run with this file as its --recipe."
+        )
+
+
+def parsed(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Options that have been through JSON."""
+    return {name: parse_option(name, value) for name, value in values.items() if value is not None}
+
+
+def _anchored(values: dict[str, Any]) -> dict[str, Any]:
+    """With absolute paths, since the run may be resumed from another folder."""
+    paths = {name: Path(values[name]).expanduser() for name in values.keys() & {"model", "weights", "teacher"}}
+    is_local = {name: name != "model" or (path / "config.json").exists() for name, path in paths.items()}
+    return values | {name: str(path.resolve()) for name, path in paths.items() if is_local[name]}

@@ -1,0 +1,89 @@
+"""The state of an unfinished run: one safetensors file, replaced only by a whole and healthy one."""
+
+import json
+import time
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from ..console import note
+from ..errors import InputError
+from ..formats import VERSION, check_version
+from ..runs.folder import CHECKPOINT, reading, replacing
+
+_SHORTEST_INTERVAL = 20.0
+_INTERVAL_IN_SAVES = 100  # So that saving takes about 1% of the run.
+
+
+@dataclass(frozen=True)
+class State:
+    tensors: dict[str, Tensor]
+    facts: dict[str, Any]
+
+    def under(self, prefix: str) -> dict[str, Tensor]:
+        return {name.removeprefix(prefix): value for name, value in self.tensors.items() if name.startswith(prefix)}
+
+
+class Checkpoints:
+    """`state` gives None while training looks unhealthy."""
+
+    def __init__(self, folder: Path, every: float | None, state: Callable[[], State | None]) -> None:
+        self.path, self.every, self.state = folder / CHECKPOINT, every, state
+        self.due = time.monotonic() + (every or _SHORTEST_INTERVAL)
+        self.has_failed = False
+
+    def save_if_due(self) -> None:
+        if time.monotonic() >= self.due:
+            self.save()
+
+    def save(self) -> None:
+        started = time.monotonic()
+        try:
+            if state := self.state():
+                _write(self.path, state)
+            self.has_failed = False
+        except OSError as error:  # Stopping would lose more than going on can.
+            if not self.has_failed:
+                note(f"Could not write {self.path} ({error.strerror}). Any earlier checkpoint is intact.")
+            self.has_failed = True
+        now = time.monotonic()
+        self.due = now + (self.every or max(_SHORTEST_INTERVAL, _INTERVAL_IN_SAVES * (now - started)))
+
+
+def read_checkpoint(folder: Path) -> State | None:
+    path = folder / CHECKPOINT
+    if not path.exists():
+        return None
+    advice = "Restore it from a copy, or delete it to train this run from its first step."
+    with reading(path, advice), safe_open(path, "pt") as file:
+        header = file.metadata()
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        check_version(int(header["format_version"]), str(path))
+        if header["checksum"] != _checksum(tensors, header["facts"]):
+            raise InputError(f"{path} is damaged: its checksum is wrong. {advice}")
+        return State(tensors, json.loads(header["facts"]))
+
+
+def _write(path: Path, state: State) -> None:
+    # Copies, since safetensors takes neither channels-last tensors nor shared ones.
+    plain = {"copy": True, "memory_format": torch.contiguous_format}
+    tensors = {name: tensor.detach().to("cpu", **plain) for name, tensor in state.tensors.items()}  # type: ignore[call-overload]
+    if all(tensor.sum().isfinite() for tensor in tensors.values()):
+        facts = json.dumps(state.facts)
+        header = {"format_version": str(VERSION), "facts": facts, "checksum": _checksum(tensors, facts)}
+        with replacing(path) as partial:
+            partial.write_bytes(save(tensors, header))
+
+
+def _checksum(tensors: dict[str, Tensor], facts: str) -> str:
+    total = zlib.crc32(facts.encode())
+    for name in sorted(tensors):
+        total = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, zlib.crc32(name.encode(), total))
+    return f"{total:08x}"

@@ -51,5 +51,5 @@ def test_imports_run_down_the_architectures_table():
         package = path.parent.name
         imports = [node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.ImportFrom)]
         used = {(node.module or node.names[0].name).split(".")[0] for node in imports if node.level == 2}
-        assert all(row[name] > row[package] for name in used), path
+        assert all(row[name] > row[package] for name in used - {"__version__"}), path
         assert not (package in ("tricks", "reparam") and used), path

@@ -50,7 +50,8 @@ def test_timm_refuses_any_other_network_and_we_load_it(train, options):
 
 
 def test_each_stored_file_carries_a_version(trained):
-    for path in trained.path.iterdir():
+    only_for_people = {trained.path / "report.html", trained.path / "predictions.csv"}
+    for path in set(trained.path.iterdir()) - only_for_people:
         assert b"format_version" in path.read_bytes().replace(b"format-version", b"format_version"), path.name
 
 

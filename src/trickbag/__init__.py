@@ -7,7 +7,7 @@ from .errors import InputError, TrainingDiverged
 
 if TYPE_CHECKING:
     from . import tricks
-    from .api import ablate, evaluate, export, load, resume, train
+    from .api import ablate, check, evaluate, export, load, resume, train
     from .models import create_model
     from .recipe import Recipe
     from .reparam import expand, fuse
@@ -20,6 +20,7 @@ __all__ = [
     "Run",
     "TrainingDiverged",
     "ablate",
+    "check",
     "create_model",
     "evaluate",
     "expand",

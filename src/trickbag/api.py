@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from .ablation.ladders import LADDERS
 from .ablation.questions import Questions
+from .audit import check_index
 from .console import note
 from .data.dataset import training_classes
 from .data.index import Index
@@ -94,6 +95,11 @@ def ablate(
         index = _read_for_training(data)
         claim = claiming(out, f"{index.name}-study", index.root, request, carries_on=True)
         return _carry_out(request, index, team.from_leader(lambda: held.enter_context(claim)), started, team)
+
+
+def check(data: StrPath) -> dict[str, Any]:
+    """Find unreadable files, duplicates, leaks between splits and pictures under two labels. It changes nothing."""
+    return check_index(read_index(data))
 
 
 def load(model: StrPath, *, device: str = "auto") -> Classifier:

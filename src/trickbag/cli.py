@@ -36,7 +36,7 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
             name,
             help=summary,
             description=summary,
-            usage=f"trickbag {name} {usage} [options]",
+            usage=" ".join(filter(None, ("trickbag", name, usage, "[options]"))),
             allow_abbrev=False,
         )
         parser.add_argument("--json", action="store_true", help="Print one JSON document.")
@@ -57,6 +57,9 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     for name in MAY_CHANGE:
         resume.add_argument(flag(name), metavar=OPTIONS[name].kind.placeholder, help=OPTIONS[name].help)
 
+    check = command("check", "Find unreadable files, duplicates, leaks and conflicting labels.", "DATA")
+    check.add_argument("data", metavar="DATA", help=_DATA)
+
     evaluate = command("eval", "Score a model on labelled images.", "MODEL DATA")
     evaluate.add_argument("model", metavar="MODEL", help=_MODEL)
     evaluate.add_argument("data", metavar="DATA", help=_DATA)
@@ -73,6 +76,9 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     export.add_argument("--out", metavar="FILE.onnx", help="By default in the run folder.")
     export.add_argument("--int8", action="store_true", help="Quantise, if that loses at most 1 point.")
     export.add_argument("--data", metavar="DATA", help="Where the run's data is now, if it has moved.")
+
+    cache = command("cache", "Show the cache of decoded images.", "")
+    cache.add_argument("--clear", action="store_true", help="Remove all that no running process uses.")
     return top, commands.choices
 
 
@@ -104,6 +110,10 @@ def _parse(arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def _execute(command: str, arguments: dict[str, Any]) -> Any:
+    if command == "cache":
+        from .data.housekeeping import cache_status
+
+        return cache_status(**arguments)
     if command == "predict":
         return trickbag.load(arguments["model"], device=arguments["device"]).predict(arguments["paths"])
     result = getattr(trickbag, "evaluate" if command == "eval" else command)(**arguments)

@@ -3,6 +3,7 @@
 import shlex
 from typing import Any
 
+from .audit import describe
 from .console import duration, printable
 
 
@@ -11,6 +12,8 @@ def summarize(command: str, result: Any) -> str:
         "train": _train,
         "resume": _ablate if "effects" in result else _train,
         "ablate": _ablate,
+        "check": describe,
+        "cache": _cache,
         "eval": _eval,
         "predict": _predict,
         "export": _export,
@@ -55,6 +58,12 @@ def _ablate(result: dict[str, Any]) -> list[str]:
         f"Wrote {shlex.quote(result['report'])} after {duration(result['seconds'])}.",
         f"Next: trickbag train DATA --recipe {shlex.quote(result['recipe'])}",
     ]
+
+
+def _cache(result: dict[str, Any]) -> list[str]:
+    from .data.housekeeping import describe_cache
+
+    return describe_cache(result)
 
 
 def _eval(result: dict[str, Any]) -> list[str]:

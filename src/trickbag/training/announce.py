@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 
+from ..audit import brief
 from ..console import note
 from ..data.dataset import Dataset
 from ..planner import Plan
@@ -18,7 +19,7 @@ def announce(choices: Choices, data: Dataset, planned: Plan) -> None:
     counts += " (held out)" if recipe.val_fraction else ""
     counts += f", {len(data.test):,} test" if len(data.test) else ""
     note(f"Data: {len(data.classes):,} classes; {counts} images.")
-    for text in choices.notes:
+    for text in (*brief(data), *choices.notes):
         note(text)
 
     parameters = sum(parameter.numel() for parameter in planned.model.parameters())

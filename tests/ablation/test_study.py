@@ -1,0 +1,198 @@
+"""Whole studies, on tiny data."""
+
+import csv
+import json
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from pictures import QUICK, make_classes
+
+import trickbag
+from trickbag import InputError
+from trickbag.ablation.design import Design
+from trickbag.planner import budget
+from trickbag.recipe import read_recipe
+from trickbag.tasks.classify import Classify
+from trickbag.training.job import Job
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("study")
+    for seed, (split, count) in enumerate({"train": 16, "val": 40, "test": 4}.items()):
+        make_classes(root / split, dict.fromkeys(("blue", "green", "red"), count), seed=seed)
+    return root
+
+
+@pytest.fixture
+def ablate(data, tmp_path):
+    return lambda **options: trickbag.ablate(data, out=tmp_path / "study", **QUICK | {"seeds": 2} | options)
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The recipe of each run that is finished."""
+    recipes, train = [], Job._train
+    monkeypatch.setattr(Job, "_train", lambda job: train(job) or recipes.append(job.trainer.recipe))
+    return recipes
+
+
+def test_a_planted_effect_is_found_and_its_recipe_trains(shell, data, tmp_path, runs):
+    quick = ["--model", "sprint16", "--size", 16, "--epochs", 4, "--batch-size", 8, "--optimizer", "sgd"]
+    asked = ["--vary", "lr=1e30,0.03", "--tricks", "flip", "--seeds", 3, "--out", tmp_path / "study"]
+    status, printed, notes = shell("ablate", data, *quick, *asked, "--json")
+    study = json.loads(printed)
+    flip, lr = study["effects"]
+    assert (status, flip["name"], flip["verdict"]) == (0, "flip", "inconclusive")
+    assert (lr["name"], lr["verdict"], lr["diverged"], lr["with"]) == ("lr", "helps", 3, "--lr 0.03")
+    assert lr["low"] <= lr["delta"] == pytest.approx(lr["score_with"] - lr["score_without"])
+    assert notes.index("Study: 15 runs") < notes.index("seed 0")
+    assert [recipe.seed for recipe in runs[-3:]] == study["best"]["seeds"] == [1000, 1001, 1002]
+
+    with (tmp_path / "study/effects.csv").open(encoding="utf-8-sig") as file:
+        assert [row["verdict"] for row in csv.DictReader(file)] == ["inconclusive", "helps"]
+    again = trickbag.train(data, out=tmp_path / "best", recipe=study["recipe"], seed=1000)
+    assert again.metrics["top1"] == study["best"]["scores"][0]
+    assert study["best"]["test_score"] > 90
+    assert "helps" in shell("resume", tmp_path / "study")[1]
+
+
+def test_arms_differ_from_the_base_in_one_factor_and_identical_ones_run_once(ablate, runs):
+    study = ablate(tricks="mixup,label_smoothing", vary={"mixup": [0, 0.2]}, label_smoothing=0.3)
+    sides = [(effect["with"], effect["without"]) for effect in study["effects"]]
+    mixup = ("--mixup 0.2", "--mixup 0")
+    assert sides == [mixup, ("--label-smoothing 0.3", "--label-smoothing 0"), mixup]
+    assert [(run.mixup, run.label_smoothing, run.seed) for run in runs[:-2]] == [
+        (*arm, seed) for seed in (0, 1) for arm in ((0, 0.3), (0.2, 0.3), (0, 0))
+    ]
+
+
+def test_an_interrupted_study_and_one_given_more_seeds_repeat_no_run(ablate, runs, monkeypatch):
+    batch = Classify.batch
+
+    def stopping(task, step, *rest):
+        if (len(runs), step) == (3, 2):
+            signal.raise_signal(signal.SIGTERM)
+        return batch(task, step, *rest)
+
+    monkeypatch.setattr(Classify, "batch", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        ablate(tricks="mixup")
+    with pytest.raises(InputError, match="another --tricks"):
+        ablate(tricks="cutmix")
+    first = ablate(tricks="mixup")["effects"][0]
+    assert len(runs) == 6
+    more = ablate(tricks="mixup", seeds=3)["effects"][0]
+    assert more["scores_with"][:2] == first["scores_with"]
+    assert len({(run.mixup, run.seed) for run in runs}) == len(runs) == 9
+
+
+def test_changed_data_stops_a_study(tmp_path):
+    data, options = make_classes(tmp_path / "data", {"red": 9, "blue": 9}), QUICK | {"out": tmp_path / "study"}
+    trickbag.ablate(data, tricks="mixup", seeds=2, **options)
+    (data / "red/0.png").unlink()
+    with pytest.raises(InputError, match="data has changed"):
+        trickbag.ablate(data, tricks="mixup", seeds=3, **options)
+
+
+def planned(ablate, tmp_path, monkeypatch, **options):
+    from trickbag.ablation.study import Study
+
+    monkeypatch.setattr(Study, "run", lambda _: {})
+    ablate(**options)
+    return Design.read(tmp_path / "study/design.json")
+
+
+def test_by_default_every_trick_that_applies_is_toggled_against_the_base(ablate, tmp_path, monkeypatch):
+    design = planned(ablate, tmp_path, monkeypatch, precision="float32")
+    tried, skipped = {pair.name for pair in design.pairs}, {entry["name"] for entry in design.skipped}
+    assert tried >= {"mixup", "ema", "flip", "random-crop", "muon", "cosine-decay", "acnet", "whitening", "large-batch"}
+    assert skipped >= {"freezing", "distillation"}
+    assert not tried & {"winograd", "compile", "float16", "resnet-d"}
+    assert all(design.base in (design.arms[pair.on].values, design.arms[pair.off].values) for pair in design.pairs)
+
+
+def test_the_base_is_planned_so_that_the_arms_apply(ablate, tmp_path, monkeypatch):
+    design = planned(ablate, tmp_path, monkeypatch, tricks="zero-gamma", model=None, pretrained=None)
+    assert {(arm.values["pretrained"], arm.values["zero_gamma"]) for arm in design.arms.values()} == {
+        (False, True),
+        (False, False),
+    }
+
+
+def test_the_efficient_ladder_stacks_and_scales_the_rate(ablate, tmp_path, monkeypatch):
+    design = planned(ablate, tmp_path, monkeypatch, ladder="efficient", model="test_resnet", epochs=4)
+    steps = [design.base, *(design.arms[pair.on].values for pair in design.pairs)][:5]
+    assert [(s["batch_size"], s["lr"] * 2560, s["warmup_epochs"], s["zero_gamma"], s["bias_decay"]) for s in steps] == [
+        (8, 8, 0, False, True),
+        (32, 32, 0, False, True),
+        (32, 32, 1, False, True),
+        (32, 32, 1, True, True),
+        (32, 32, 1, True, False),
+    ]
+    assert [pair.off for pair in design.pairs[1:]] == [pair.on for pair in design.pairs[:-1]]
+
+
+def test_the_tweaks_ladder_goes_from_a_to_d(ablate, tmp_path, monkeypatch):
+    design = planned(ablate, tmp_path, monkeypatch, ladder="tweaks", model="resnet18", batch_size=2)
+    assert [arm.values["model"] for arm in design.arms.values()] == [f"resnet18{kind}" for kind in "abcd"]
+
+
+def test_the_refinements_ladder_trains_its_teachers_as_the_paper_does(ablate, runs):
+    study = ablate(ladder="refinements", epochs=0.6)
+    assert [effect["paper"] for effect in study["effects"]] == [0.75, 0.40, 0.36, 0.84, 0.14]
+    taught = [(run.schedule, run.label_smoothing, run.mixup, run.epochs, run.temperature) for run in runs[2:8]]
+    assert taught == [
+        ("step", 0, 0, 0.6, None),
+        ("cosine", 0, 0, 0.6, None),
+        ("cosine", 0.1, 0, 0.6, None),
+        ("cosine", 0.1, 0, 0.6, 20),
+        ("cosine", 0.1, 0.2, 1, None),
+        ("cosine", 0.1, 0.2, 1, 20),
+    ]
+    assert [trickbag.load(run.teacher).recipe.mixup for run in runs[2:8] if run.teacher] == [0, 0.2]
+    assert read_recipe(Path(study["recipe"]))["model"] == "sprint16"
+
+
+@pytest.mark.parametrize(("slowdown", "seeds"), [(1, 4), (1.5, 3)])
+def test_a_time_budget_covers_the_whole_study_with_equal_arms(ablate, runs, monkeypatch, slowdown, seeds):
+    now, batch = [0.0], Classify.batch
+
+    def slow(*arguments):
+        now[0] += slowdown if runs else 1
+        return batch(*arguments)
+
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(budget, "_speed", lambda *_: 1e8)
+    monkeypatch.setattr(Classify, "batch", slow)
+    study = ablate(tricks="mixup", seeds=4, epochs=None, time="120s")
+    assert 85 <= study["seconds"] <= 120
+    assert (study["seeds"], len({run.epochs for run in runs})) == (seeds, 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"tricks": "mixupp"}, "Did you mean mixup"),
+        ({"tricks": "optimizer"}, "--vary optimizer=A,B"),
+        ({"tricks": "distillation"}, "--teacher RUN"),
+        ({"tricks": "freezing"}, "freezing cannot be studied.*not pretrained"),
+        ({"tricks": "freezing,whitening"}, "Study them apart"),
+        ({"vary": "lr"}, "has no values"),
+        ({"vary": "lr=fast,slow"}, "--lr must be"),
+        ({"vary": "seed=1,2"}, "raise --seeds"),
+        ({"vary": "size=16,32"}, "both set and varied"),
+        ({"seeds": 1}, "one seed shows no noise"),
+        ({"ladder": "tweaks"}, "changes to a ResNet"),
+        ({"ladder": "refinements", "mixup": 1}, "one of the ladder's steps"),
+        ({"ladder": "efficient", "tricks": "mixup"}, "its own steps"),
+        ({"tricks": "mixup", "epochs": None, "time": "1s"}, "too short for 6 runs"),
+        ({"vary": "epochs=1,2", "epochs": None, "time": "1h"}, "--time"),
+    ],
+)
+def test_a_question_that_cannot_be_answered_is_refused(ablate, tmp_path, options, reason):
+    with pytest.raises(InputError, match=reason):
+        ablate(**options)
+    assert not (tmp_path / "study").exists()

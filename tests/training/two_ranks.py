@@ -1,0 +1,57 @@
+"""What each rank does for test_ranks.py. One launch serves many tests, since starting PyTorch is slow."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import trickbag
+from trickbag.planner import budget
+from trickbag.tasks.classify import Classify
+
+scratch, rank = Path(sys.argv[1]), int(os.environ["RANK"])
+attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+batch, steps, before_step = Classify.batch, [], {}
+
+
+def watched(self, step, *rest):
+    steps.append(step)
+    before_step.pop(step, float)()
+    return batch(self, step, *rest)
+
+
+Classify.batch = watched
+os.chdir(scratch)
+jobs = json.loads(Path("jobs.json").read_text())
+
+# The first attempt loses a rank, and torchrun starts both again.
+if attempt == 0 and rank == 1:
+    before_step[9] = lambda: os.kill(os.getpid(), signal.SIGKILL)
+seen = {"restarted": trickbag.train(**jobs["restarted"]).metrics}
+
+for name in ("unbroken", "no batch norm", "five to score", "one to score", "three images"):
+    seen[name] = trickbag.train(out=name, **jobs[name]).metrics
+
+before_step |= {11: lambda: signal.raise_signal(signal.SIGTERM)} if rank == 1 else {}
+try:
+    trickbag.train(out="stopped", **jobs["unbroken"])
+except KeyboardInterrupt:
+    try:
+        trickbag.train(out="stopped", **jobs["unbroken"] | {"mixup": 0.1})
+    except trickbag.InputError as error:
+        seen["refusal"] = str(error)
+    seen["stopped"] = trickbag.resume("stopped").metrics
+
+steps.clear()
+seen["study"] = trickbag.ablate(out="study", **jobs["study"])
+seen["study steps"] = len(steps)
+
+# The ranks measure unlike speeds, on clocks that move with the steps at unlike rates.
+steps.clear()
+budget._speed = lambda *_: 1e8 * 100**rank
+time.monotonic = lambda: len(steps) * (1 + rank)
+seen["timed"] = trickbag.train(out="timed", **jobs["timed"]).metrics
+seen["timed steps"] = len(steps)
+Path(f"rank{rank}.json").write_text(json.dumps(seen))

@@ -8,11 +8,11 @@ import numpy as np
 
 from .thumbnails import SIDE
 
-_FREQUENCIES = 8
-_TREES = 16
+_FREQUENCIES = 6
+_TREES = 24
 _LEAF = 256
 _NEIGHBOURS = 3
-_LEAST_SIMILARITY = 0.75
+_LEAST_SIMILARITY = 0.8
 _ROWS_AT_ONCE = 8192
 
 
@@ -45,7 +45,7 @@ def _outlines(greys: np.ndarray) -> np.ndarray:
         [waves @ greys[start : start + _ROWS_AT_ONCE] @ waves.T for start in range(0, len(greys), _ROWS_AT_ONCE)]
     )
     # In most pictures the slowest waves are the strongest, and would decide alone.
-    outlines *= np.hypot(frequencies[:, None], frequencies) ** 0.75
+    outlines *= np.hypot(frequencies[:, None], frequencies) ** 0.5
     return outlines / (np.linalg.norm(outlines, axis=(1, 2), keepdims=True) + 1e-6)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from .thumbnails import SIDE
 
-_PAIRS_AT_ONCE = 128
+_PAIRS_AT_ONCE = 256
 _PIXELS = np.arange(SIDE, dtype=np.float32)
 _FROM_CENTRE = (_PIXELS - _PIXELS.mean()) / _PIXELS.mean()
 _PLACES_IN_A_PIXEL = 32
@@ -29,6 +29,7 @@ _MOST_TINT, _MOST_PLAIN_TINT = 30, 14
 _MOST_GAIN = 1.45
 _SAME_GAIN, _SAME_PLACE = 1.04, 0.3  # a ratio; pixels
 _MOST_CREST = 5.5
+_TONES, _MAIN_TONES, _MOST_FLATNESS = 16, 3, 0.8
 # Shares of the detail's energy.
 _MOST_PLAIN_MISMATCH = 0.008
 _MOST_MISMATCH = 0.13
@@ -39,9 +40,15 @@ def matches(greys: np.ndarray, tints: np.ndarray, pairs: np.ndarray) -> np.ndarr
     """A verdict for each row of (first, second, whether one is mirrored)."""
     verdicts = np.zeros(len(pairs), dtype=bool)
     for start in range(0, len(pairs), _PAIRS_AT_ONCE):
-        part = slice(start, start + _PAIRS_AT_ONCE)
-        tint = np.abs(np.subtract(*_both(tints, pairs[part]))).max((1, 2, 3))
-        verdicts[part] = _judge(_both(greys, pairs[part]), tint)
+        part = pairs[start : start + _PAIRS_AT_ONCE]
+        both = _both(greys, part)
+        tint = np.ptp(_both(tints, part), axis=0).max((1, 2, 3))
+        light, contrast = both.mean((2, 3)), both.std((2, 3)) + _ROUNDING
+        gain = contrast.max(0) / contrast.min(0)
+        kept = np.flatnonzero((tint < _MOST_TINT) & (gain < _MOST_GAIN) & (np.ptp(light, axis=0) < _MOST_LIGHT))
+        if len(kept):
+            first, second = (both - light[..., None, None]) * (contrast.mean(0) / contrast)[..., None, None]
+            verdicts[start + kept] = _judge(first[kept], second[kept], gain[kept], tint[kept])
     return verdicts
 
 
@@ -52,22 +59,19 @@ def _both(images: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     return both
 
 
-def _judge(both: np.ndarray, tint: np.ndarray) -> np.ndarray:
-    light, contrast = both.mean((2, 3)), both.std((2, 3)) + _ROUNDING
-    gain = contrast.max(0) / contrast.min(0)
-    first, second = (both - light[..., None, None]) * (contrast.mean(0) / contrast)[..., None, None]
-    is_lit_alike = (gain < _MOST_GAIN) & (np.ptp(light, axis=0) < _MOST_LIGHT)
-
+def _judge(first: np.ndarray, second: np.ndarray, gain: np.ndarray, tint: np.ndarray) -> np.ndarray:
+    """Compare pictures that have been brought to one brightness and contrast."""
     agrees = _agree_in_place(_detail(first, _IN_PLACE, 0), _detail(second, _IN_PLACE, 0)) & (tint < _MOST_PLAIN_TINT)
     warp = _alignment(first, second)
     ours, theirs = _detail(first, warp, _MARGIN), _detail(second, -warp, _MARGIN)
     mismatch, cover = _mismatch(ours, theirs)
     limit = np.minimum(_MISMATCH_FOR_INTRICACY * _intricacy(ours + theirs) ** 2 * cover**3, _MOST_MISMATCH)
-    agrees |= (mismatch < limit) & (tint < _MOST_TINT)
+    # On an empty background, any moved or larger shape would pass for a trimmed one.
+    agrees |= (mismatch < limit) & (_flatness(first) + _flatness(second) < 2 * _MOST_FLATNESS)
 
     # Compression spreads its errors. With one light and one framing, a lone spot is a change in the scene.
     is_still = (gain < _SAME_GAIN) & (np.abs(warp).sum(2).max(1) < _SAME_PLACE)
-    return is_lit_alike & agrees & ~(is_still & (_crest(ours - theirs, cover) > _MOST_CREST))
+    return agrees & ~(is_still & (_crest(ours - theirs, cover) > _MOST_CREST))
 
 
 def _agree_in_place(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
@@ -86,6 +90,14 @@ def _intricacy(detail: np.ndarray) -> np.ndarray:
     """The share of the detail that two singular vectors leave unexplained: near 0 for bars, boxes and outlines."""
     energies = np.linalg.eigvalsh(detail @ detail.swapaxes(1, 2))
     return energies[:, :-2].sum(1) / (energies.sum(1) + 1e-6)
+
+
+def _flatness(images: np.ndarray) -> np.ndarray:
+    """The share of the pixels in the commonest few tones."""
+    pixels = images.reshape(len(images), -1)
+    tones = (pixels - pixels.min(1, keepdims=True)) * _TONES // (np.ptp(pixels, axis=1, keepdims=True) + 1)
+    shares = np.stack([(tones == tone).mean(1) for tone in range(_TONES)], 1)
+    return np.sort(shares)[:, -_MAIN_TONES:].sum(1)
 
 
 def _crest(error: np.ndarray, cover: np.ndarray) -> np.ndarray:

@@ -1,4 +1,8 @@
-"""Class-activation maps: Grad-CAM (Selvaraju et al., 2017) at a network's last stage that still tells places apart."""
+"""Class-activation maps: features times their gradient, at a network's last stage that still tells places apart.
+
+Each place counts by how it differs from the picture's average place. Where a linear head reads the stage's mean,
+this is the original CAM, less its mean.
+"""
 
 import math
 import time
@@ -10,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..models.anatomy import heads, stages
+from ..models.anatomy import stages
 from ..models.blueprint import Blueprint, Normalize
 from ..models.workarounds import workarounds
 
@@ -45,14 +49,18 @@ def activation_maps(
 
 @contextmanager
 def _recording(model: nn.Module) -> Iterator[list[Any]]:
-    """Collect each stage's output, in eval mode and with gradients."""
+    """Collect the outputs of the network's parts in order, in eval mode and with gradients."""
     outputs: list[Any] = []
     with ExitStack() as undo, torch.enable_grad(), torch.backends.cudnn.flags(enabled=True), workarounds(model):
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
         model.eval()
-        for stage in [model.get_submodule(name) for name in stages(model)] or model.children():
-            undo.enter_context(stage.register_forward_hook(lambda _, __, output: outputs.append(output)))
+        # Features times their gradient sum to zero just before a layer norm, so those networks are read after one.
+        norms = [
+            layer for name, layer in model.named_modules() if isinstance(layer, nn.LayerNorm) and "attn" not in name
+        ]
+        for part in {*model.children(), *map(model.get_submodule, stages(model)), *norms}:
+            undo.enter_context(part.register_forward_hook(lambda _, __, output: outputs.append(output)))
         yield outputs
 
 
@@ -64,11 +72,8 @@ def _map(model: nn.Module, evidence: Tensor, outputs: list[Any], aspect: float) 
         gradient = _as_grid(model, torch.autograd.grad(evidence, output, retain_graph=True)[0], aspect)
         if gradient is None or not gradient.any():  # A ViT's head reads the class token alone.
             continue
-        head_weighs_each_place = heads(model)[0].get_parameter("weight")[0].numel() == features.numel()
-        weights = gradient if head_weighs_each_place else gradient.mean((1, 2), keepdim=True)
-        heat = (weights * features).sum(0).detach().float().cpu().numpy()
-        # A class can win by its bias alone: then show where the least speaks against it.
-        heat = heat.clip(0) if heat.max() > 0 else heat - heat.min()
+        distinct = features - features.mean((1, 2), keepdim=True)
+        heat = (gradient * distinct).sum(0).relu().detach().float().cpu().numpy()
         return heat / heat.max() if 0 < heat.max() < math.inf else None
     return None
 

@@ -12,6 +12,7 @@ from ..console import duration
 from ..runs.folder import replacing
 
 METRIC_NAMES = {"top1": "Top-1 accuracy", "map": "mAP", "map50": "mAP at IoU 0.5", "miou": "Mean IoU"}
+_PATH = re.compile(r"(?<![^ =])(?:[/\\]|[A-Za-z]:[/\\]).*?(?= --|$)", re.DOTALL)
 _MINUS = "\N{MINUS SIGN}"
 
 
@@ -21,13 +22,12 @@ def write_page(path: Path, template: str, **context: Any) -> None:
         partial.write_text(html, encoding="utf-8", errors="backslashreplace")
 
 
-def without_folders(option: str) -> str:
-    """An option with only the last part of its path: a page is made to be sent to others."""
-    found = re.fullmatch(r"(--[\w-]+ |[\w-]+=|)((?:[/\\~.]|[A-Za-z]:).*)", option, re.DOTALL)
-    return found[1] + PureWindowsPath(found[2]).name if found else option  # It knows both kinds of slash.
+def without_folders(options: str) -> str:
+    """Options with only the last part of each absolute path: a page is made to be sent to others."""
+    return _PATH.sub(lambda path: PureWindowsPath(path[0]).name, options)  # It knows both kinds of slash.
 
 
-def _signed(value: float, digits: int = 1) -> str:
+def _signed(value: float, digits: int = 2) -> str:
     return f"{value:+,.{digits}f}".replace("-", _MINUS) if value else f"{0:.{digits}f}"
 
 

@@ -24,6 +24,7 @@ Point = tuple[float, float]
 @dataclass(frozen=True)
 class Plot:
     title: str
+    note: str
     points: list[Point]
     x: Axis
     y: Axis
@@ -88,11 +89,14 @@ def _thinned(points: Iterable[tuple[float, float | None]]) -> list[Point]:
 def _plot(name: str, points: list[Point], epochs: float) -> Plot:
     xs, ys = zip(*points, strict=True)
     x = linear_axis([0, epochs, *xs])
-    if name in ("loss", "lr"):
-        return Plot("Training loss" if name == "loss" else "Learning rate", points, x, linear_axis([0, 1.05 * max(ys)]))
+    from_zero = linear_axis([0, 1.05 * max(ys)])
+    if name == "loss":
+        return Plot("Training loss", f"ends at {ys[-1]:.3g}", points, x, from_zero)
+    if name == "lr":
+        return Plot("Learning rate", f"peaks at {max(ys):.2g}", points, x, from_zero)
     metric = name.removeprefix("val_")
     y = linear_axis([max(0, min(ys) - 1), min(100, max(ys) + 1)])
-    return Plot(f"{METRIC_NAMES.get(metric, metric)} on validation, %", points, x, y, is_score=True)
+    return Plot(METRIC_NAMES.get(metric, metric), f"ends at {ys[-1]:.1f}%", points, x, y, is_score=True)
 
 
 def _option_groups(options: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:

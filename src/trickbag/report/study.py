@@ -13,16 +13,7 @@ _WIDEST_LINEAR_RANGE = 12  # In lengths of a short interval's reach.
 def write_study_page(path: Path, study: dict[str, Any]) -> None:
     effects = study["effects"] if study["ladder"] else sorted(study["effects"], key=lambda effect: -effect["delta"])
     axis = _axis(effects)
-    is_fine = any(effect["high"] - effect["low"] < 1 for effect in effects)
-    write_page(
-        path,
-        "study.html",
-        study=study,
-        effects=effects,
-        axis=axis,
-        is_stretched=axis.warp is not float,
-        digits=2 if is_fine else 1,
-    )
+    write_page(path, "study.html", study=study, effects=effects, axis=axis, is_stretched=axis.warp is not float)
 
 
 def _axis(effects: list[dict[str, Any]]) -> Axis:

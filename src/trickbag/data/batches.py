@@ -1,6 +1,7 @@
 """A step's augmented images and targets, made on the training device for the whole batch at once."""
 
 import math
+import warnings
 
 import numpy as np
 import torch
@@ -26,11 +27,9 @@ class Batches:
         self.recipe, self.device, self.class_count = recipe, device, len(classes)
         self.labels = split.labels(classes)
         self.order = Order(self.labels, recipe.batch_size, recipe.seed, recipe.balance)
-        self.starts, self.shapes = split.store.starts[split.rows], split.store.shapes[split.rows]
-        self.pixels = torch.from_numpy(split.store.pixels)
+        self.store, self.rows, self.shapes = split.store, split.rows, split.store.shapes[split.rows]
         self.first_flips = tricks.random_flips(len(split), rng=stream(recipe.seed, "first flips"))
-        if device.type == "cuda" and self.pixels.nbytes < torch.cuda.mem_get_info(device)[0] * _SHARE_OF_GPU_MEMORY:
-            self.pixels = self.pixels.to(device)
+        self.resident = _on_gpu(split.store.pixels, device)
 
     def draw(self, step: int) -> tuple[np.ndarray, np.ndarray]:
         """The step's images, and which of them are mirrored."""
@@ -73,6 +72,8 @@ class Batches:
         needed, partners = self._with_partner(rows)
         part = len(chosen), needed
         images, targets = self._cut(chosen[needed], boxes[needed], flips[needed], size), self.targets(chosen[needed])
+        if self.resident is None:
+            self.store.read_ahead(self.rows[self.order.batch(step + 1)[0][needed]])
 
         if recipe.trivial_augment:
             images = tricks.trivial_augment(images, rng=rng("trivial augment"), part=part)
@@ -103,12 +104,23 @@ class Batches:
     def _cut(self, chosen: np.ndarray, boxes: np.ndarray, flips: np.ndarray, size: tuple[int, int]) -> Tensor:
         boxes[flips, 1] += boxes[flips, 3]
         boxes[flips, 3] *= -1
-        pixels, starts, shapes = self.pixels, self.starts[chosen], self.shapes[chosen]
-        if pixels.device.type != self.device.type:
+        rows, shapes = self.rows[chosen], self.shapes[chosen]
+        if self.resident is None:
             lengths = shapes.prod(1)
-            pieces = [pixels[start : start + length] for start, length in zip(starts, lengths, strict=True)]
-            pixels, starts = self.upload(torch.cat(pieces)), np.cumsum(lengths) - lengths
+            pixels, starts = self.upload(torch.from_numpy(self.store.joined(rows))), np.cumsum(lengths) - lengths
+        else:
+            pixels, starts = self.resident, self.store.starts[rows]
         return tricks.resample(pixels, starts, shapes, boxes, size).div_(255)
+
+
+def _on_gpu(pixels: np.ndarray | None, device: torch.device) -> Tensor | None:
+    """All the cached pixels, if they take a small share of a GPU."""
+    if pixels is None or device.type != "cuda":
+        return None
+    if pixels.nbytes >= torch.cuda.mem_get_info(device)[0] * _SHARE_OF_GPU_MEMORY:
+        return None
+    with warnings.catch_warnings(action="ignore"):  # PyTorch warns of a read-only array, which is only copied.
+        return torch.from_numpy(pixels).to(device)
 
 
 def _whole(shapes: np.ndarray) -> np.ndarray:

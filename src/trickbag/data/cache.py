@@ -1,38 +1,36 @@
-"""Decode once: images of any shapes, one after another in a memory-mapped file."""
+"""Decode once: images of any shapes, one after another in a memory-mapped file.
+
+The cache only saves time. Whatever keeps the pixels out of it, they are streamed from their files instead.
+"""
 
 import hashlib
-import json
+import math
 import os
-import shutil
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
-from filelock import FileLock
+import PIL
+from filelock import FileLock, Timeout
 
-from ..console import progress
+from ..console import note, progress
 from ..deadline import Deadline
-from .decode import Levels, Unreadable
-from .locations import cache_folder
-from .preprocess import Preprocess
+from .catalog import BYTES_AN_IMAGE, Catalog
+from .decode import Inaccessible, upright_size
+from .digests import Digests
+from .entries import BUILD_LOCK, CATALOG, PIXELS, Lease, entries_folder
+from .filling import Filling
+from .mapped import MappedPixels
+from .preprocess import Picture, Preprocess
+from .store import Store
+from .streaming import Stream
 
-_LAYOUT = 1  # Raise it when the decoder, the resizing or the files change.
-_DIGEST_BYTES = 16
+__all__ = ["Store", "cached"]
 
-
-@dataclass(frozen=True)
-class Store:
-    pixels: np.ndarray  # (P, 3) bytes
-    starts: np.ndarray  # (N,) each image's first pixel
-    shapes: np.ndarray  # (N, 2); zeros for an unreadable file
-    digests: list[bytes]
-    levels: list[Levels]  # Each range that an image deeper than 8 bits fits, once.
-    unreadable: dict[int, str]
-
-    def image(self, row: int) -> np.ndarray:
-        height, width = self.shapes[row]
-        return self.pixels[self.starts[row] : self.starts[row] + height * width].reshape(height, width, 3)
+_LAYOUT = 2  # Raise it when the decoder, the resizing or the files change.
+_HEADERS_READ = 100
 
 
 def cached(
@@ -42,77 +40,113 @@ def cached(
     title: str,
     deadline: Deadline | None = None,
 ) -> Store:
-    """The images' views, or with `zoom` their training sources, from the cache or through it."""
-    entry = cache_folder() / "images" / _key(paths, preprocess, zoom)
-    entry.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    with FileLock(entry.with_suffix(".lock")):
-        try:
-            return _open(entry)
-        except (OSError, ValueError, EOFError):
-            pass  # Not there yet, or cut short.
-        with progress(title, deadline) as update:
-            _build(entry, paths, preprocess, zoom, update)
-        return _open(entry)
+    """The images' views, or with `zoom` their training sources: from the cache, through it, or streamed."""
+    if not paths:
+        return _store(Stream(paths, preprocess, zoom, Catalog.blank(0)))
+    entry = entries_folder() / _key(paths, preprocess, zoom)
+    with ExitStack() as locks, Filling() as filling:
+        with filling.giving_up_on_failure():  # A cache that cannot be written may still hold the entry.
+            filling.lease = Lease(entry)
+            locks.enter_context(_turn_to_build(entry, deadline))
+
+        catalog = Catalog.load(entry / CATALOG)
+        if catalog and _has_recovered([paths[row] for row in catalog.inaccessible], preprocess):
+            catalog = None
+        mapped = catalog and _map(entry, catalog)
+        if catalog is None or not (mapped or catalog.pixel_bytes == 0):
+            pixel_bytes = catalog.pixel_bytes if catalog else _expected_bytes(paths, preprocess, zoom)
+            filling.begin(pixel_bytes + (0 if catalog else len(paths) * BYTES_AN_IMAGE))
+            catalog = _decode(paths, preprocess, zoom, filling, catalog, title, deadline)
+            mapped = None if filling.obstacle else _map(entry, catalog)
+            if not mapped and catalog.pixel_bytes:
+                reason = filling.obstacle or "the cache's file cannot be mapped into memory"
+                note(f"Streaming {len(paths):,} images from their files, which is slower, as {reason}.")
+    return _store(Stream(paths, preprocess, zoom, catalog), mapped, filling.lease)
 
 
 def _key(paths: Sequence[str], preprocess: Preprocess, zoom: float | None) -> str:
-    key = hashlib.blake2b(repr((_LAYOUT, preprocess, zoom)).encode(), digest_size=16)
+    key = hashlib.blake2b(repr((_LAYOUT, PIL.__version__, preprocess, zoom)).encode(), digest_size=16)
     for path in paths:
         try:
             status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files is slow)
             identity = status.st_size, status.st_mtime_ns, status.st_ctime_ns
         except OSError:  # The decoder will name it.
             identity = 0, 0, 0
-        key.update(ascii((path, identity)).encode())
+        key.update(b"%b\0%x %x %x\0" % (path.encode(errors="surrogatepass"), *identity))
     return key.hexdigest()
 
 
-def _build(
-    entry: Path,
+@contextmanager
+def _turn_to_build(entry: Path, deadline: Deadline | None) -> Iterator[None]:
+    """Of the processes that want one entry, the first builds it and the others find it built."""
+    lock, seconds = FileLock(entry / BUILD_LOCK), 0
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=1)
+        except Timeout:
+            if (seconds := seconds + 1) == 3:
+                note("Waiting for another process that is caching the same images.")
+            if deadline:
+                deadline.require(1, "waiting for another process to cache the images")
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _has_recovered(inaccessible: list[str], preprocess: Preprocess) -> bool:
+    return any(not isinstance(picture, Inaccessible) for picture in preprocess.read(inaccessible))
+
+
+def _expected_bytes(paths: Sequence[str], preprocess: Preprocess, zoom: float | None) -> int:
+    if zoom is None:
+        return len(paths) * 3 * math.prod(preprocess.size)
+    originals = filter(None, map(upright_size, paths[:: math.ceil(len(paths) / _HEADERS_READ)]))
+    pixel_counts = [math.prod(preprocess.source_shape(shape, zoom)) for shape in originals]
+    return round(len(paths) * 3 * fmean(pixel_counts or [0]))
+
+
+def _decode(
     paths: Sequence[str],
     preprocess: Preprocess,
     zoom: float | None,
-    update: Callable[[float], None],
-) -> None:
-    shutil.rmtree(entry, ignore_errors=True)
-    entry.mkdir()
-    shapes = np.zeros((len(paths), 2), dtype=np.int64)
-    digests = np.zeros((len(paths), _DIGEST_BYTES), dtype=np.uint8)
-    levels, unreadable = set(), {}
-    try:
-        with (entry / "pixels").open("wb") as file:
-            for row, picture in enumerate(preprocess.read(paths, zoom)):
-                if isinstance(picture, Unreadable):
-                    unreadable[row] = str(picture)
-                else:
-                    file.write(picture.pixels.data)
-                    shapes[row] = picture.pixels.shape[:2]
-                    digests[row].data[:] = picture.digest
-                    levels.add(picture.levels)
-                if row % 16 == 0:
-                    update(row / len(paths))
-            file.write(bytes(3))  # An empty file cannot be mapped.
-        np.save(entry / "shapes.npy", shapes)
-        np.save(entry / "digests.npy", digests)
-        # Written last: an entry counts only once this is whole.
-        found = {"levels": sorted(filter(None, levels)), "unreadable": unreadable}
-        (entry / "found.json").write_text(json.dumps(found))
-    except BaseException:
-        shutil.rmtree(entry, ignore_errors=True)
-        raise
+    filling: Filling,
+    known: Catalog | None,
+    title: str,
+    deadline: Deadline | None,
+) -> Catalog:
+    """Decode every file into the cache. If the catalog is `known`, only for as long as the pixels can be kept."""
+    if known and filling.obstacle:
+        return known
+    catalog = Catalog.blank(len(paths))
+    with progress(title, deadline) as update:
+        for row, picture in enumerate(preprocess.read(paths, zoom)):
+            catalog.record(row, picture)
+            if isinstance(picture, Picture):
+                filling.add(picture.pixels)
+            if known and filling.obstacle:
+                return known
+            if row % 16 == 0:
+                update(row / len(paths))
+    filling.finish(catalog)
+    return catalog
 
 
-def _open(entry: Path) -> Store:
-    found = json.loads((entry / "found.json").read_text())
-    shapes = np.load(entry / "shapes.npy")
-    ends = np.cumsum(shapes.prod(1))
-    pixel_count = int(shapes.prod(1).sum()) + 1
+def _map(entry: Path, catalog: Catalog) -> MappedPixels | None:
+    return MappedPixels.open(entry / PIXELS, catalog.pixel_bytes)
+
+
+def _store(stream: Stream, mapped: MappedPixels | None = None, lease: Lease | None = None) -> Store:
+    catalog = stream.catalog
+    lengths = catalog.shapes.prod(1)
     return Store(
-        # Copy-on-write, because PyTorch shares only writable arrays.
-        pixels=np.memmap(entry / "pixels", np.uint8, "c", shape=(pixel_count, 3)),
-        starts=ends - shapes.prod(1),
-        shapes=shapes,
-        digests=[digest.tobytes() for digest in np.load(entry / "digests.npy")],
-        levels=[(low, high) for low, high in found["levels"]],
-        unreadable={int(row): message for row, message in found["unreadable"].items()},
+        pixels=mapped.array if mapped else None,
+        starts=np.cumsum(lengths) - lengths,
+        shapes=catalog.shapes,
+        digests=Digests(catalog.digests),
+        levels=sorted(catalog.levels),
+        unreadable=catalog.unreadable,
+        stream=stream,
+        mapped=mapped,
+        lease=lease,
     )

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from ..console import note
 from ..deadline import Deadline
 from ..errors import InputError, some_of
 from .cache import Store, cached
+from .digests import Digests
 from .index import Index, Sample
 from .preprocess import Preprocess
 from .split import hold_out
@@ -27,19 +29,19 @@ class Split:
         return len(self.samples)
 
     @property
-    def digests(self) -> list[bytes]:
-        return [self.store.digests[row] for row in self.rows]
+    def digests(self) -> Digests:
+        return self.store.digests[self.rows]
 
     def labels(self, classes: Sequence[str]) -> np.ndarray:
         numbers = {name: number for number, name in enumerate(classes)}
-        return np.array([numbers[sample.label] for sample in self.samples], dtype=np.int64)
+        return np.fromiter((numbers[sample.label] for sample in self.samples), np.int64, len(self))
 
     def where(self, keep: Sequence[bool] | np.ndarray) -> "Split":
-        kept = np.flatnonzero(keep)
-        return Split([self.samples[place] for place in kept], self.store, self.rows[kept])
+        marks = np.asarray(keep, dtype=bool)
+        return Split(list(compress(self.samples, marks.tolist())), self.store, self.rows[np.flatnonzero(marks)])
 
     def views(self) -> Iterator[np.ndarray]:
-        return map(self.store.image, self.rows)
+        return self.store.images(self.rows)
 
 
 @dataclass(frozen=True)
@@ -139,20 +141,24 @@ def _read_on_one_scale(
     lows, highs = zip(*used, *pool.store.levels, strict=True)
     preprocess = replace(preprocess, levels=(min(lows), max(highs)))
     if used != [preprocess.levels]:
+        del pool  # Its entry may now make room for the next.
         pool = read_split(samples, preprocess, zoom, "Caching images again, on one brightness scale", deadline)
     return pool, preprocess
 
 
 def _held_out(pool: Split, fraction: float, is_known: Callable[[bytes], bool]) -> np.ndarray:
     groups, digests = [sample.group for sample in pool.samples], pool.digests
-    labels = np.array([sample.label for sample in pool.samples])
-    held = np.array(hold_out(labels.tolist(), digests, groups, fraction))
+    labels = [sample.label for sample in pool.samples]
+    held = np.array(hold_out(labels, digests, groups, fraction))
     # Added files move the split's edge a little, onto pictures that an earlier run has learnt. Those go back to
     # training, unless they are most of a class's share: a score on the few others would say nothing.
-    known = np.array([is_known(digest) for digest in digests])
-    known_groups = {group for group, seen in zip(groups, known, strict=True) if seen and group}
-    unseen = held & ~known & np.array([group not in known_groups for group in groups])
-    planned, left = Counter(labels[held].tolist()), Counter(labels[unseen].tolist())
+    # A group is held out whole, so only the held pictures matter.
+    held_groups = list(compress(groups, held))
+    known = [is_known(digest) for digest in digests[held]]
+    known_groups = set(filter(None, compress(held_groups, known)))
+    unseen = held.copy()
+    unseen[held] = [not (seen or group in known_groups) for group, seen in zip(held_groups, known, strict=True)]
+    planned, left = Counter(compress(labels, held)), Counter(compress(labels, unseen))
     if planned == left or any(left[label] < count / 2 for label, count in planned.items()):
         return held
     note(f"Holding out {planned.total() - left.total():,} fewer images, which the start or the teacher has learnt.")

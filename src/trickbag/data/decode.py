@@ -16,9 +16,10 @@ from pillow_heif import register_heif_opener
 from ..errors import InputError
 from . import deep
 from .deep import Levels
+from .limits import MOST_PIXELS
 from .scan import FORMAT_NAMES
 
-__all__ = ["Decoded", "Levels", "Unreadable", "decode", "upright_size"]
+__all__ = ["Decoded", "Inaccessible", "Levels", "Unreadable", "decode", "upright_size"]
 
 Image.init()  # Pillow would load its plug-ins on first use, which is not safe from several threads
 register_heif_opener()
@@ -26,7 +27,6 @@ register_heif_opener()
 _FORMATS: list[str] = [
     name for name in ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF") if name in Image.OPEN
 ]
-_MAX_PIXELS = 178_000_000  # just under Pillow's own limit, which other code may lift
 _DRAFT_ABOVE_PIXELS = 1_000_000
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -41,6 +41,10 @@ _TURNS = {
 
 class Unreadable(InputError):
     """An image that cannot be decoded. The message names it and the cause."""
+
+
+class Inaccessible(Unreadable):
+    """The system would not hand the file over, or lacked the memory. Another try may succeed."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,8 @@ def decode(
             name = getattr(source, "filename", "") or "a PIL image"
         else:
             name = os.fspath(source)
-        raise Unreadable(f"Cannot read {name}: {_cause(error)}.") from error
+        may_pass = isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno)
+        raise (Inaccessible if may_pass else Unreadable)(f"Cannot read {name}: {_cause(error)}.") from error
 
 
 def upright_size(path: str) -> tuple[int, int] | None:
@@ -95,7 +100,7 @@ def _cause(error: Exception) -> str:
     if isinstance(error, UnidentifiedImageError):
         return f"it is damaged, or not a kind of {FORMAT_NAMES} that can be decoded"
     if isinstance(error, Image.DecompressionBombError):
-        return f"it has more than {_MAX_PIXELS:,} pixels; scale it down"
+        return f"it has more than {MOST_PIXELS:,} pixels; scale it down"
     if isinstance(error, OSError) and error.strerror:
         return error.strerror.lower()
     if "truncated" in str(error).lower():
@@ -104,7 +109,7 @@ def _cause(error: Exception) -> str:
 
 
 def _check_size(image: Image.Image) -> None:
-    if image.width * image.height > _MAX_PIXELS:
+    if image.width * image.height > MOST_PIXELS:
         raise Image.DecompressionBombError
     if not image.width or not image.height:
         raise ValueError("it has no pixels")

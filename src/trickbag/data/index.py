@@ -3,6 +3,7 @@
 import os
 import unicodedata
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -38,7 +39,11 @@ class Index:
 
     def relative(self, sample: Sample) -> str:
         """The sample's path within the data, the same on every system."""
-        return sample.path.removeprefix(str(self.root).rstrip(os.sep) + os.sep).replace(os.sep, "/")
+        return sample.path.removeprefix(self._prefix).replace(os.sep, "/")
+
+    @cached_property
+    def _prefix(self) -> str:
+        return str(self.root).rstrip(os.sep) + os.sep
 
 
 def nfc(text: str) -> str:

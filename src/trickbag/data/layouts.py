@@ -11,6 +11,7 @@ from ..console import note
 from ..errors import InputError, did_you_mean, some_of
 from .folders import METADATA, read_folder
 from .index import Index, Sample, Split, loosely, split_named
+from .limits import check_class_count
 from .scan import FORMAT_NAMES, scan
 from .table import TABLE_EXTENSIONS, read_table
 
@@ -96,12 +97,14 @@ def _folder_index(path: Path, name: str) -> Index:
 def _index(source: Path, root: Path | None, name: str, samples: list[Sample], ignored: list[Path]) -> Index:
     if not samples:
         raise InputError(f"{source} has no labelled images. Give each image a label.")
+    classes = sorted({sample.label for sample in samples})
+    check_class_count(len(classes), source)
     _check_spellings(source, samples)
     _report_straddling_groups(samples)
     if root is None:
         root = Path(os.path.commonpath([sample.path.rpartition(os.sep)[0] + os.sep for sample in samples]))
     extensions = Counter(file.suffix.lower() or "(no extension)" for file in ignored)
-    return Index(root, name, samples, sorted({sample.label for sample in samples}), dict(extensions))
+    return Index(root, name, samples, classes, dict(extensions))
 
 
 def _check_spellings(source: Path, samples: list[Sample]) -> None:

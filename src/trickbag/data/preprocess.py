@@ -42,15 +42,23 @@ class Preprocess:
 
         A zoom of 1 means that there are no crops to choose, so the frame is that of `view`.
         """
-        ratios = image.height / self.size[0], image.width / self.size[1]
+        shape = image.height, image.width
         if self.resize == "crop" and zoom > 1:
-            height, width = (
-                side * min(ratio, _LONGEST_OVERHANG * min(ratios))
-                for side, ratio in zip(self.size, ratios, strict=True)
-            )
-            return _cut_centre(image, (height, width), _scaled((height, width), min(1, zoom / min(ratios))))
+            return _cut_centre(image, self._croppable(shape), self.source_shape(shape, zoom))
+        return self._fit(image, self.source_shape(shape, zoom))
+
+    def source_shape(self, shape: tuple[int, int], zoom: float) -> tuple[int, int]:
+        """The height and width of the training source of an image of `shape`."""
+        ratios = shape[0] / self.size[0], shape[1] / self.size[1]
+        if self.resize == "crop" and zoom > 1:
+            return _scaled(self._croppable(shape), min(1, zoom / min(ratios)))
         native = min(ratios) * self.crop_fraction if self.resize == "crop" else max(ratios)
-        return self._fit(image, _scaled(self.size, min(zoom, native)))
+        return _scaled(self.size, min(zoom, native))
+
+    def _croppable(self, shape: tuple[int, int]) -> tuple[float, float]:
+        ratios = shape[0] / self.size[0], shape[1] / self.size[1]
+        longest = _LONGEST_OVERHANG * min(ratios)
+        return self.size[0] * min(ratios[0], longest), self.size[1] * min(ratios[1], longest)
 
     def _fit(self, image: Image.Image, size: tuple[int, int]) -> np.ndarray:
         whole = image.height, image.width

@@ -76,11 +76,12 @@ def _scan(path: str, route: tuple[Path, ...]) -> Folder:
 
     folder = Folder(Path(path))
     here = f"{route[-1]}{os.sep}"
+    is_resolved = path == str(route[-1])
     for entry in entries:
         name = entry.name.lower()
         if name.startswith(".") or name in _JUNK:
             continue
-        target = here + entry.name
+        target = entry.path if is_resolved else here + entry.name  # One string serves as both, if it can.
         if entry.is_symlink():
             try:
                 target = os.path.realpath(entry.path, strict=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import InputError
+from .limits import check_label_file
 
 _DELIMITERS = ",;\t"
 _MOST_ROWS_ABOVE_HEADER = 50
@@ -52,6 +53,7 @@ def _error(path: Path, line: int, problem: str) -> InputError:
 
 def _read_text(path: Path) -> str:
     try:
+        check_label_file(path)
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1

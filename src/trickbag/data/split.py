@@ -2,7 +2,9 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 # Images that must fall on one side, as (label, count) pairs.
 _Unit = tuple[tuple[str, int], ...]
@@ -18,17 +20,20 @@ def hold_out(
     """
     if fraction <= 0:
         return [False] * len(labels)
-    keys = _unit_keys(digests, groups)
+    # Units are numbered in the order of their keys.
+    keys = np.unique(np.fromiter(_unit_keys(digests, groups), "S16", len(labels)), return_inverse=True)[1]
     choice = _Choice(_units(keys, labels), Counter(labels), fraction)
     choice.take_what_fits()
     choice.move_closer()
     choice.cover_every_class()
     choice.move_closer()
-    return [key in choice.held for key in keys]
+    return np.frombuffer(choice.held, dtype=bool)[keys].tolist()
 
 
-def _unit_keys(digests: Sequence[bytes], groups: Sequence[str | None]) -> list[bytes]:
+def _unit_keys(digests: Sequence[bytes], groups: Sequence[str | None]) -> Iterable[bytes]:
     """For each sample, a key shared by all that its digest and group link it to, and by no other."""
+    if groups.count(None) == len(groups):
+        return digests
     parent: dict[str, str] = {}
 
     def root(group: str) -> str:
@@ -43,38 +48,37 @@ def _unit_keys(digests: Sequence[bytes], groups: Sequence[str | None]) -> list[b
             first, second = sorted((root(group), root(other)))
             parent[second] = first
     # A group is ranked by a digest of its name, which stays the same when images join it.
-    key_of = {group: hashlib.sha256(ascii(root(group)).encode()).digest() for group in set(group_of.values())}
-    return [key_of[group_of[digest]] if digest in group_of else digest for digest in digests]
+    key_of = {group: hashlib.sha256(ascii(root(group)).encode()).digest()[:16] for group in set(group_of.values())}
+    return (key_of[group_of[digest]] if digest in group_of else digest for digest in digests)
 
 
-def _units(keys: list[bytes], labels: Sequence[str]) -> dict[bytes, _Unit]:
+def _units(keys: np.ndarray, labels: Sequence[str]) -> list[_Unit]:
     """The units in key order. Most are single images, which share one tuple per class."""
     single = {label: ((label, 1),) for label in set(labels)}
-    units: dict[bytes, _Unit] = {}
-    several: dict[bytes, Counter[str]] = {}
-    for key, label in zip(keys, labels, strict=True):
-        if key not in units:
-            units[key] = single[label]
-        else:
-            if key not in several:
-                several[key] = Counter(dict(units[key]))
-            several[key][label] += 1
-    units.update((key, tuple(sorted(counts.items()))) for key, counts in several.items())
-    return {key: units[key] for key in sorted(units)}
+    sizes = np.bincount(keys)
+    places = np.empty(len(sizes), np.int64)
+    places[keys] = np.arange(len(keys))
+    units: list[_Unit] = [single[label] for label in np.array(labels, dtype=object)[places]]
+    several: dict[int, Counter[str]] = defaultdict(Counter)
+    for place in np.flatnonzero(sizes[keys] > 1):
+        several[keys[place]][labels[place]] += 1
+    for key, counts in several.items():
+        units[key] = tuple(sorted(counts.items()))
+    return units
 
 
 class _Choice:
     """The units held out so far, and the steps that improve on them."""
 
-    def __init__(self, units: dict[bytes, _Unit], sizes: Counter[str], fraction: float) -> None:
-        self.held: set[bytes] = set()
+    def __init__(self, units: list[_Unit], sizes: Counter[str], fraction: float) -> None:
+        self.held = bytearray(len(units))
         self._units = units
         self._sizes = sizes
         self._wanted = {label: min(max(round(fraction * size), 1), size - 1) for label, size in sizes.items()}
         self._taken = dict.fromkeys(sizes, 0)
 
     def take_what_fits(self) -> None:
-        for key, unit in self._units.items():
+        for key, unit in enumerate(self._units):
             for label, count in unit:
                 if self._taken[label] + count > self._wanted[label]:
                     break
@@ -86,7 +90,7 @@ class _Choice:
         off = {label for label, wanted in self._wanted.items() if self._taken[label] != wanted}
         if not off:
             return
-        keys = [key for key, unit in self._units.items() if any(label in off for label, _ in unit)]
+        keys = [key for key, unit in enumerate(self._units) if any(label in off for label, _ in unit)]
         for key in sorted((key for key in keys if self._cost(key) < 0), key=self._cost):
             if self._cost(key) < 0 and not self._empties_a_side(key):
                 self._move(key)
@@ -95,8 +99,8 @@ class _Choice:
         """Give each class without validation images its least harmful unit."""
         if all(self._taken.values()):
             return
-        keys_of: dict[str, list[bytes]] = defaultdict(list)
-        for key, unit in self._units.items():
+        keys_of: dict[str, list[int]] = defaultdict(list)
+        for key, unit in enumerate(self._units):
             for label, _ in unit:
                 keys_of[label].append(key)
         for label in sorted(keys_of, key=lambda label: (len(keys_of[label]), label)):
@@ -105,7 +109,7 @@ class _Choice:
                     if self._force(key, keys_of):
                         break
 
-    def _force(self, key: bytes, keys_of: dict[str, list[bytes]]) -> bool:
+    def _force(self, key: int, keys_of: dict[str, list[int]]) -> bool:
         """Hold `key` out, giving back other units of the classes that this leaves without training images."""
         moved = [key]
         self._move(key)
@@ -121,21 +125,21 @@ class _Choice:
                 moved.append(returned)
         return True
 
-    def _changes(self, key: bytes) -> list[tuple[str, int]]:
-        sign = -1 if key in self.held else 1
+    def _changes(self, key: int) -> list[tuple[str, int]]:
+        sign = -1 if self.held[key] else 1
         return [(label, sign * count) for label, count in self._units[key]]
 
-    def _move(self, key: bytes) -> None:
+    def _move(self, key: int) -> None:
         for label, change in self._changes(key):
             self._taken[label] += change
-        self.held ^= {key}
+        self.held[key] ^= 1
 
-    def _cost(self, key: bytes) -> float:
+    def _cost(self, key: int) -> float:
         """How moving the unit would change the classes' squared distance from their shares."""
         return sum(
             change * (change + 2 * (self._taken[label] - self._wanted[label])) / self._sizes[label]
             for label, change in self._changes(key)
         )
 
-    def _empties_a_side(self, key: bytes) -> bool:
+    def _empties_a_side(self, key: int) -> bool:
         return any(self._taken[label] + change in (0, self._sizes[label]) for label, change in self._changes(key))

@@ -8,6 +8,7 @@ from pathlib import Path
 from ..console import note
 from ..errors import InputError, some_of
 from .index import Sample, Split, loosely, nfc, split_named
+from .limits import check_class_count
 from .scan import IMAGE_EXTENSIONS
 from .sheet import Sheet, read_sheet
 
@@ -44,6 +45,8 @@ def read_table(path: Path, folder_split: Split | None = None) -> list[Sample]:
     split_at = _split_column(sheet)
     group_at = _only_column(sheet, _GROUP_NAMES)
     _report_unused(sheet, {path_at, label_at, split_at, group_at})
+    labels = {cell: nfc(cell) for cell in {row.cells[label_at] for row in sheet.rows}}
+    check_class_count(len({*labels.values()} - {""}), path)
     _refuse_label_lists(sheet, label_at)
 
     files = _FileFinder(path.parent)
@@ -52,7 +55,7 @@ def read_table(path: Path, folder_split: Split | None = None) -> list[Sample]:
     unlabelled_tests = 0
     for line, cells in sheet.rows:
         split = folder_split if split_at is None else _split_of(sheet, line, cells[split_at], folder_split)
-        listed, label = cells[path_at], nfc(cells[label_at])
+        listed, label = cells[path_at], labels[cells[label_at]]
         if not label and split == "test":
             unlabelled_tests += 1
             continue
@@ -198,7 +201,7 @@ class _FileFinder:
 
     def find(self, listed: str) -> str | None:
         for spelling in (listed, listed.replace("\\", "/")):
-            path = os.path.normpath(self._base / spelling)
+            path = os.path.normpath(os.path.join(self._base, spelling))  # noqa: PTH118 (a Path for each row is slow)
             if os.path.isfile(path):  # noqa: PTH113 (unlike Path.is_file, it never raises)
                 return path
         found = self._match(Path(path))

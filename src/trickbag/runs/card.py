@@ -2,9 +2,11 @@
 
 import base64
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import asdict, dataclass
 from typing import Any
+
+import numpy as np
 
 from ..data.index import Index
 from ..data.preprocess import Preprocess
@@ -31,23 +33,50 @@ class Card:
         return cls(stored["classes"], preprocess, stored["temperature"])
 
 
-@dataclass(frozen=True)
+class Fingerprints(Set[bytes]):
+    """The fingerprints of some digests, kept as sorted numbers. `in` takes a fingerprint or a whole digest."""
+
+    def __init__(self, digests: Iterable[bytes] = ()) -> None:
+        self._numbers = np.unique(_as_numbers(digests))
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return (int(number).to_bytes(_FINGERPRINT_BYTES) for number in self._numbers)
+
+    def __contains__(self, digest: Any) -> bool:
+        number = int.from_bytes(fingerprint(digest))
+        place = self._numbers.searchsorted(number)
+        return bool(place < len(self) and self._numbers[place] == number)
+
+    def count(self, digests: Iterable[bytes]) -> int:
+        return int(np.isin(_as_numbers(digests), self._numbers).sum())
+
+    def pack(self) -> str:
+        as_bytes = self._numbers.astype(">u8").view(np.uint8).reshape(-1, 8)
+        return base64.b64encode(as_bytes[:, -_FINGERPRINT_BYTES:].tobytes()).decode()
+
+
 class Seen:
     """Which pictures a model has met, as short hashes that reveal no name or pixel."""
 
-    data: str  # Tells the run's own data from any other, wherever it has been moved.
-    trained: frozenset[bytes]
-    validated: frozenset[bytes]
+    def __init__(self, data: str, trained: Iterable[bytes], validated: Iterable[bytes]) -> None:
+        """`data` tells the run's own data from any other, wherever it has been moved. The others are digests."""
+        self.data, self.trained, self.validated = data, Fingerprints(trained), Fingerprints(validated)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Seen) and self.to_json() == other.to_json()
 
     def to_json(self) -> dict[str, Any]:
-        return {"data": self.data, "trained": _pack(self.trained), "validated": _pack(self.validated)}
+        return {"data": self.data, "trained": self.trained.pack(), "validated": self.validated.pack()}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Seen":
         return cls(stored["data"], _unpack(stored["trained"]), _unpack(stored["validated"]))
 
     def count_trained(self, digests: Iterable[bytes]) -> int:
-        return sum(fingerprint(digest) in self.trained for digest in digests)
+        return self.trained.count(digests)
 
 
 def fingerprint(digest: bytes) -> bytes:
@@ -55,14 +84,18 @@ def fingerprint(digest: bytes) -> bytes:
 
 
 def data_identity(index: Index) -> str:
-    listing = sorted(map(index.relative, index.samples))
-    return hashlib.blake2b(ascii(listing).encode(), digest_size=8).hexdigest()
+    """A hash of `ascii(sorted(relative paths))`, without making that text."""
+    identity = hashlib.blake2b(b"[", digest_size=8)
+    for place, name in enumerate(sorted(map(index.relative, index.samples))):
+        identity.update(b", %a" % name if place else b"%a" % name)
+    identity.update(b"]")
+    return identity.hexdigest()
 
 
-def _pack(fingerprints: frozenset[bytes]) -> str:
-    return base64.b64encode(b"".join(sorted(fingerprints))).decode()
+def _as_numbers(digests: Iterable[bytes]) -> np.ndarray:
+    return np.fromiter(map(int.from_bytes, map(fingerprint, digests)), np.int64)
 
 
-def _unpack(text: str) -> frozenset[bytes]:
+def _unpack(text: str) -> Iterator[bytes]:
     joined = base64.b64decode(text)
-    return frozenset(joined[at : at + _FINGERPRINT_BYTES] for at in range(0, len(joined), _FINGERPRINT_BYTES))
+    return (joined[at : at + _FINGERPRINT_BYTES] for at in range(0, len(joined), _FINGERPRINT_BYTES))

@@ -52,7 +52,7 @@ def cached(
         catalog = Catalog.load(entry / CATALOG)
         if catalog and _has_recovered([paths[row] for row in catalog.inaccessible], preprocess):
             catalog = None
-        mapped = catalog and _map(entry, catalog)
+        mapped = _map(entry, catalog) if catalog else None
         if catalog is None or not (mapped or catalog.pixel_bytes == 0):
             pixel_bytes = catalog.pixel_bytes if catalog else _expected_bytes(paths, preprocess, zoom)
             filling.begin(pixel_bytes + (0 if catalog else len(paths) * BYTES_AN_IMAGE))

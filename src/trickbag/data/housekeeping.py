@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..errors import InputError
-from .entries import LIMIT, chosen_limit, entries_folder, list_entries, size_limit, whole_cache_lock
+from .entries import LIMIT, Entry, chosen_limit, entries_folder, list_entries, size_limit, whole_cache_lock
 from .limits import in_units
 from .locations import cache_folder
 
@@ -11,8 +11,8 @@ from .locations import cache_folder
 def cache_status(clear: bool = False) -> dict[str, Any]:
     """What the cache holds, after removing with `clear` every entry that no running process uses."""
     is_default = chosen_limit() is None
-    before = list_entries()
-    if clear and before:
+    before = _filled_entries()
+    if clear and list_entries():
         try:
             with whole_cache_lock():
                 for entry in list_entries():
@@ -20,7 +20,7 @@ def cache_status(clear: bool = False) -> dict[str, Any]:
                         entry.remove()
         except OSError as error:
             raise InputError(f"Cannot clear {entries_folder()}: {error.strerror}. Check its permissions.") from None
-    entries = list_entries() if clear else before
+    entries = _filled_entries() if clear else before
     gone = [entry for entry in before if not entry.path.exists()] if clear else []
     used = sum(entry.size for entry in entries)
     return {
@@ -44,6 +44,10 @@ def describe_cache(result: dict[str, Any]) -> list[str]:
         f"Holds {in_units(result['bytes'])} in {_entries(result['entries'])}{in_use}.",
         f"Limit: {in_units(result['limit'])} ({origin}).",
     ]
+
+
+def _filled_entries() -> list[Entry]:
+    return [entry for entry in list_entries() if entry.size]
 
 
 def _entries(count: int) -> str:

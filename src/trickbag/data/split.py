@@ -60,7 +60,7 @@ def _units(keys: np.ndarray, labels: Sequence[str]) -> list[_Unit]:
     places[keys] = np.arange(len(keys))
     units: list[_Unit] = [single[label] for label in np.array(labels, dtype=object)[places]]
     several: dict[int, Counter[str]] = defaultdict(Counter)
-    for place in np.flatnonzero(sizes[keys] > 1):
+    for place in np.flatnonzero(sizes[keys] > 1).tolist():
         several[keys[place]][labels[place]] += 1
     for key, counts in several.items():
         units[key] = tuple(sorted(counts.items()))

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +17,17 @@ from ..data.dataset import Dataset, Split, prepare
 from ..data.index import Index
 from ..data.preprocess import Preprocess
 from ..deadline import Deadline
-from ..formats import VERSION
 from ..hardware import Hardware
 from ..planner import Plan, fit_to_image_count, plan
 from ..recipe import Choices, Recipe
 from ..report import write_run_report
 from ..runs import folder as files
-from ..runs.card import Card, Seen, data_identity, fingerprint
+from ..runs.card import Card, Fingerprints, Seen, data_identity
 from ..runs.classifier import batched
 from ..runs.config import save_model
 from ..runs.metrics import fit_temperature, scores
 from ..runs.run import Run, read_seen
+from ..runs.split_file import write_split
 from ..tasks.classify import Classify
 from ..tasks.teacher import Teacher
 from .announce import announce
@@ -52,7 +52,7 @@ class Classification:
             zoom_for(draft),
             draft.val_fraction,
             deadline,
-            is_known=lambda digest: fingerprint(digest) in self.known,
+            is_known=lambda digest: digest in self.known,
         )
         self.image_count, self.validation_count, self.test_count = len(data.train), len(data.val), len(data.test)
         fit_to_image_count(choices, self.planned, self.image_count, hardware)
@@ -61,7 +61,7 @@ class Classification:
 
     def announce(self) -> None:
         announce(self.choices, self.data, self.planned)
-        if self.known and (overlap := self._seen.count_trained([*self.data.val.digests, *self.data.test.digests])):
+        if self.known and (overlap := self._seen.count_trained(self.data.val.digests + self.data.test.digests)):
             note(f"The start or the teacher has learnt {overlap:,} of the scored images: the score will be too high.")
         if self.teacher:
             note(f"The teacher scores {self._teacher_top1:.2f}% on the {len(self.data.val):,} validation images.")
@@ -71,8 +71,9 @@ class Classification:
             with (self.teacher.run.path / files.WEIGHTS).open("rb") as weights:
                 yield TEACHER, hashlib.file_digest(weights, "sha256").digest()
         for name, split in _splits(self.data):
+            places = {label: ascii((name, label)).encode() for label in self.data.classes}
             for sample, digest in zip(split.samples, split.digests, strict=True):
-                yield self.index.relative(sample), digest + ascii((name, sample.label)).encode()
+                yield self.index.relative(sample), digest + places[sample.label]
 
     def task(self, recipe: Recipe, deadline: Deadline | None, at_most: int | None = None) -> Classify:
         train = self.data.train.where(np.arange(self.image_count) < at_most) if at_most else self.data.train
@@ -87,7 +88,8 @@ class Classification:
             started = time.monotonic()
             self.run.forward(views)
             timings.append((time.monotonic() - started) / len(views))
-        return sorted(timings)[1]
+        reading = max(split.store.seconds_to_read_an_image() for split in (self.data.val, self.data.test))
+        return sorted(timings)[1] + reading
 
     def score(self, final: bool) -> Score:
         data = self.data
@@ -124,13 +126,12 @@ class Classification:
         )
 
     def save(self, folder: Path) -> None:
-        _write_split(folder, self.index, self.data, self._seen)
+        write_split(folder, self.index, self.data, self._seen)
         save_model(folder, self.model, self.run.blueprint, self.run.card)
 
     @cached_property
     def _seen(self) -> Seen:
-        trained, validated = (frozenset(map(fingerprint, split.digests)) for split in (self.data.train, self.data.val))
-        return Seen(data_identity(self.index), self.known | trained, validated)
+        return Seen(data_identity(self.index), chain(self.known, self.data.train.digests), self.data.val.digests)
 
     @cached_property
     def _teacher_top1(self) -> float | None:
@@ -163,17 +164,9 @@ def _preprocess(recipe: Recipe, planned: Plan) -> Preprocess:
     return Preprocess(recipe.size, recipe.resize, recipe.crop_fraction or 1.0, levels)
 
 
-def _already_trained_on(planned: Plan, teacher: Teacher | None) -> frozenset[bytes]:
+def _already_trained_on(planned: Plan, teacher: Teacher | None) -> Fingerprints:
     """What a starting run or a teacher was trained on shapes this model too."""
     ancestors = [teacher.run.path] if teacher else []
     if planned.start and planned.start.card:
         ancestors.append(planned.start.path if planned.start.path.is_dir() else planned.start.path.parent)
-    return frozenset().union(*(read_seen(path).trained for path in ancestors if (path / files.SPLIT).exists()))
-
-
-def _write_split(folder: Path, index: Index, data: Dataset, seen: Seen) -> None:
-    content: dict[str, Any] = {"format_version": VERSION, "root": str(index.root)}
-    for name, split in _splits(data):
-        content[name] = {index.relative(sample): sample.label for sample in split.samples}
-    content |= {"unreadable": data.unreadable, "leaked": data.leaked, "seen": seen.to_json()}
-    files.write_json(folder / files.SPLIT, content, indent=1)
+    return Fingerprints(chain(*(read_seen(path).trained for path in ancestors if (path / files.SPLIT).exists())))

@@ -35,7 +35,8 @@ EDITS = {
 
 
 def main(data, count=200):
-    index, count = read_index(data), int(count)
+    index = read_index(data)
+    count = min(int(count), len(index.samples) // len(EDITS))
     originals = random.Random(0).sample(index.samples, count * len(EDITS))
     with tempfile.TemporaryDirectory() as folder:
         copies = [replace(sample, path=f"{folder}/{number}.jpg") for number, sample in enumerate(originals)]

@@ -103,7 +103,7 @@ def test_sizes_are_upright_and_whole(tmp_path):
     scene(4).resize((1600, 1200)).save(tmp_path / "a/4.jpg", exif=exif)
     result = check(tmp_path)
     assert result["sizes"]["common"][0] == {"width": 120, "height": 90, "images": 2}
-    assert "Sizes: from 8x6 to 1200x1600, median 120x90. The smallest may be" in words(result)
+    assert "Sizes by area: from 8x6 to 1200x1600, median 120x90. The smallest may be" in words(result)
 
 
 def test_long_lists_are_cut(tmp_path):

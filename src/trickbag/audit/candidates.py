@@ -6,6 +6,7 @@ are compared. Parts have a fixed size however alike the pictures are, so the wor
 
 import numpy as np
 
+from ..console import progress
 from .thumbnails import SIDE
 
 _FREQUENCIES = 6
@@ -23,14 +24,16 @@ def candidate_pairs(greys: np.ndarray) -> np.ndarray:
     # A neighbour is coded as 2 * row + mirrored.
     nearest = np.full((len(greys), _NEIGHBOURS), -1)
     similarity = np.full(nearest.shape, -np.inf, dtype=np.float32)
-    for _ in range(_TREES):
-        facing, turned = _facing_one_way(outlines, rng)
-        rows, scores = _nearest_in_leaves(facing, _leaves(facing, rng))
-        found = 2 * rows + (turned[rows] != turned[:, None])
-        scores[(found[:, :, None] == nearest[:, None, :]).any(2)] = -np.inf
-        found, scores = np.hstack([nearest, found]), np.hstack([similarity, scores])
-        best = np.argsort(-scores, axis=1, kind="stable")[:, :_NEIGHBOURS]
-        nearest, similarity = np.take_along_axis(found, best, 1), np.take_along_axis(scores, best, 1)
+    with progress("Searching for look-alikes") as update:
+        for tree in range(_TREES):
+            facing, turned = _facing_one_way(outlines, rng)
+            rows, scores = _nearest_in_leaves(facing, _leaves(facing, rng))
+            found = 2 * rows + (turned[rows] != turned[:, None])
+            scores[(found[:, :, None] == nearest[:, None, :]).any(2)] = -np.inf
+            found, scores = np.hstack([nearest, found]), np.hstack([similarity, scores])
+            best = np.argsort(-scores, axis=1, kind="stable")[:, :_NEIGHBOURS]
+            nearest, similarity = np.take_along_axis(found, best, 1), np.take_along_axis(scores, best, 1)
+            update((tree + 1) / _TREES)
     first, column = np.nonzero(similarity > _LEAST_SIMILARITY)
     second, mirrored = np.divmod(nearest[first, column], 2)
     return np.unique(np.stack([np.minimum(first, second), np.maximum(first, second), mirrored], 1), axis=0)

@@ -8,6 +8,7 @@ from functools import cache
 
 import numpy as np
 
+from ..console import progress
 from .thumbnails import SIDE
 
 _PAIRS_AT_ONCE = 256
@@ -39,17 +40,23 @@ _MISMATCH_FOR_INTRICACY = 0.7
 def matches(greys: np.ndarray, tints: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     """A verdict for each row of (first, second, whether one is mirrored)."""
     verdicts = np.zeros(len(pairs), dtype=bool)
-    for start in range(0, len(pairs), _PAIRS_AT_ONCE):
-        part = pairs[start : start + _PAIRS_AT_ONCE]
-        both = _both(greys, part)
-        tint = np.ptp(_both(tints, part), axis=0).max((1, 2, 3))
-        light, contrast = both.mean((2, 3)), both.std((2, 3)) + _ROUNDING
-        gain = contrast.max(0) / contrast.min(0)
-        kept = np.flatnonzero((tint < _MOST_TINT) & (gain < _MOST_GAIN) & (np.ptp(light, axis=0) < _MOST_LIGHT))
-        if len(kept):
-            first, second = (both - light[..., None, None]) * (contrast.mean(0) / contrast)[..., None, None]
-            verdicts[start + kept] = _judge(first[kept], second[kept], gain[kept], tint[kept])
+    with progress("Comparing look-alikes") as update:
+        for start in range(0, len(pairs), _PAIRS_AT_ONCE):
+            update(start / len(pairs))
+            part = slice(start, start + _PAIRS_AT_ONCE)
+            verdicts[part] = _judge(_both(greys, pairs[part]), _both(tints, pairs[part]))
     return verdicts
+
+
+def _judge(greys: np.ndarray, tints: np.ndarray) -> np.ndarray:
+    tint = np.ptp(tints, axis=0).max((1, 2, 3))
+    light, contrast = greys.mean((2, 3)), greys.std((2, 3)) + _ROUNDING
+    gain = contrast.max(0) / contrast.min(0)
+    alike = (tint < _MOST_TINT) & (gain < _MOST_GAIN) & (np.ptp(light, axis=0) < _MOST_LIGHT)
+    if alike.any():
+        first, second = (greys - light[..., None, None]) * (contrast.mean(0) / contrast)[..., None, None]
+        alike[np.flatnonzero(alike)] = _agree(first[alike], second[alike], gain[alike], tint[alike])
+    return alike
 
 
 def _both(images: np.ndarray, pairs: np.ndarray) -> np.ndarray:
@@ -59,7 +66,7 @@ def _both(images: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     return both
 
 
-def _judge(first: np.ndarray, second: np.ndarray, gain: np.ndarray, tint: np.ndarray) -> np.ndarray:
+def _agree(first: np.ndarray, second: np.ndarray, gain: np.ndarray, tint: np.ndarray) -> np.ndarray:
     """Compare pictures that have been brought to one brightness and contrast."""
     agrees = _agree_in_place(_detail(first, _IN_PLACE, 0), _detail(second, _IN_PLACE, 0)) & (tint < _MOST_PLAIN_TINT)
     warp = _alignment(first, second)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 from PIL import Image
@@ -12,6 +13,7 @@ from ..data.preprocess import Preprocess
 
 SIDE = 32
 _TINT_SIDE = 4
+_BATCH = 1024
 
 
 @dataclass(frozen=True)
@@ -32,21 +34,34 @@ def read_thumbnails(paths: Sequence[str]) -> Thumbnails:
     sizes = np.zeros((len(paths), 2), dtype=np.int64)
     greys = np.zeros((len(paths), SIDE, SIDE), dtype=np.uint8)
     tints = np.zeros((len(paths), _TINT_SIDE, _TINT_SIDE, 2), dtype=np.uint8)
+    pictures = enumerate(Preprocess((SIDE, SIDE), "squash").read(paths))
     with progress("Reading images") as update:
-        for place, picture in enumerate(Preprocess((SIDE, SIDE), "squash").read(paths)):
-            path, row = paths[place], len(places)
-            if isinstance(picture, Unreadable):
-                unreadable[path] = str(picture)
-            elif not (size := upright_size(path)):
-                unreadable[path] = f"Cannot read {path}: it changed during the check."
-            else:
-                image = Image.fromarray(picture.pixels).convert("YCbCr")
-                sizes[row] = size
-                greys[row] = np.asarray(image)[..., 0]
-                tints[row] = np.asarray(image.reduce(SIDE // _TINT_SIDE))[..., 1:]
-                places.append(place)
-                digests.append(picture.digest)
-            if place % 16 == 0:
-                update(place / len(paths))
+        # In batches: work between single pictures would fight the decoding threads for the interpreter lock.
+        for _ in range(0, len(paths), _BATCH):
+            batch, pixels = [], []
+            for place, picture in islice(pictures, _BATCH):
+                batch.append((place, picture))
+                if place % 16 == 0:
+                    update(place / len(paths))
+            start = len(places)
+            for place, picture in batch:
+                path = paths[place]
+                if isinstance(picture, Unreadable):
+                    unreadable[path] = str(picture)
+                elif size := upright_size(path):
+                    sizes[len(places)] = size
+                    places.append(place)
+                    digests.append(picture.digest)
+                    pixels.append(picture.pixels)
+                else:
+                    unreadable[path] = f"Cannot read {path}: it changed during the check."
+            if pixels:
+                greys[start : len(places)], tints[start : len(places)] = _greys_and_tints(pixels)
     count = len(places)
     return Thumbnails(places, digests, sizes[:count], greys[:count], tints[:count], unreadable)
+
+
+def _greys_and_tints(pixels: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    strip = Image.fromarray(np.concatenate(pixels)).convert("YCbCr")
+    tints = np.asarray(strip.reduce(SIDE // _TINT_SIDE))[..., 1:]
+    return np.asarray(strip)[..., 0].reshape(-1, SIDE, SIDE), tints.reshape(-1, _TINT_SIDE, _TINT_SIDE, 2)

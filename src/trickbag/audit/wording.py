@@ -11,7 +11,6 @@ from ..errors import some_of
 from .groups import equal_groups
 
 _LISTED = 5
-_FILES_IN_A_GROUP = 3
 _CLASSES_LISTED = 12
 _STRONG_IMBALANCE = 10
 _FEW_IMAGES = 10
@@ -59,7 +58,7 @@ def _findings(result: dict[str, Any]) -> Iterator[list[str]]:
         near = {group[0] for group in result["near_duplicates"]}
         return _listing(
             [
-                f"{'near ' if group[0] in near else 'exact'}  {some_of(files(group), _FILES_IN_A_GROUP)}"
+                f"{'near ' if group[0] in near else 'exact'}  {_ends(files(group))}"
                 for group in sorted(result[key], key=len, reverse=True)
             ]
         )
@@ -135,7 +134,7 @@ def _sizes(sizes: dict[str, Any] | None) -> list[str]:
     low, median, high = (f"{sizes[key]['width']}x{sizes[key]['height']}" for key in ("smallest", "median", "largest"))
     if len(sizes["common"]) == 1:
         return [f"Sizes: all {median}."]
-    line = f"Sizes: from {low} to {high}, median {median}."
+    line = f"Sizes by area: from {low} to {high}, median {median}."
     if _ODD_SIZE * min(sizes["smallest"].values()) <= min(sizes["median"].values()):
         line += " The smallest may be previews or icons."
     return [line]
@@ -149,6 +148,11 @@ def _ignored(ignored: dict[str, int]) -> list[str]:
 def _listing(items: list[str]) -> list[str]:
     more = [f"and {len(items) - _LISTED:,} more; --json lists all"] if len(items) > _LISTED else []
     return [f"  {item}" for item in (*items[:_LISTED], *more)]
+
+
+def _ends(group: list[str]) -> str:
+    """Files come folder by folder, so a group's first and last show the splits or classes that it spans."""
+    return some_of([group[0], group[-1], *group[1:-1]], 2)
 
 
 def _count(number: int, noun: str) -> str:

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-import torch._dynamo  # noqa: F401 (imported once, for all the forks)
+import torch._dynamo  # Once, for all the forks.
 from pictures import make_classes
 
 import trickbag.training.job  # noqa: F401

@@ -1,5 +1,7 @@
 """Made-up runs and studies to report on."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 
@@ -50,6 +52,7 @@ def write_report(folder, classes, labels, logits, *, history=None, targets=None,
         data=data,
         logits=logits,
         batch=(torch.rand(len(targets), 3, SIDE, SIDE), targets),
+        root=Path(ROOT, "data"),
     )
     return folder / "report.html"
 

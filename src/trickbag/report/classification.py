@@ -35,15 +35,15 @@ def write_run_report(
     data: Dataset,
     logits: np.ndarray,
     batch: tuple["Tensor", "Tensor"],
-    root: Path | None = None,
+    root: Path,
 ) -> None:
     """Write report.html, report.json and predictions.csv.
 
     `logits` are the calibrated ones of `data.val`. `batch` is a training step's images, from 0 to 1, and targets.
-    Files are named from `root`, or else from the deepest folder that holds them all.
+    Files are named by their path within `root`, the data folder.
     """
     labels, predicted = data.val.labels(data.classes), logits.argmax(1)
-    rows = _predictions(data, logits, labels, predicted, root or _common_folder(data))
+    rows = _predictions(data, logits, labels, predicted, root)
     write_csv(folder / PREDICTIONS, rows)
 
     # Probabilities near 1 round to equal, so the label's own decides among them.
@@ -74,11 +74,6 @@ def write_run_report(
         pictures=_mistake_pictures(run, [data.val.store.image(data.val.rows[at]) for at in worst], predicted[worst]),
         batch=_batch_pictures(*batch, data.classes, recipe.label_smoothing),
     )
-
-
-def _common_folder(data: Dataset) -> Path:
-    paths = [sample.path for split in (data.train, data.val, data.test) for sample in split.samples]
-    return Path(os.path.commonpath([min(paths), max(paths)]))
 
 
 def _predictions(

@@ -15,7 +15,7 @@ from scipy.special import ndtri, stdtrit
 CONFIDENCE = 0.95
 _POWER = 0.8
 _SMALLEST_WORTH_SETTLING = 0.5
-_MOST_SEEDS_TO_ADVISE = 30
+_FEWEST_SEEDS_TO_ADVISE, _MOST_SEEDS_TO_ADVISE = 3, 30
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,9 @@ class Difference:
         if self.verdict != "inconclusive":
             return None
         size = max(abs(self.delta), _SMALLEST_WORTH_SETTLING)
+        most = max(self.seeds, _MOST_SEEDS_TO_ADVISE)
         for factor in (1, 1.5, 2, 3, 5, 10, 20, 50, 100):
-            for seeds in range(self.seeds + (factor == 1), max(self.seeds, _MOST_SEEDS_TO_ADVISE) + 1):
+            for seeds in range(max(self.seeds + (factor == 1), _FEWEST_SEEDS_TO_ADVISE), most + 1):
                 error = math.sqrt(self.seed_variance / seeds + self.image_variance / factor)
                 if self._half_width(seeds, factor) + ndtri(_POWER) * error < size:
                     images = f" and {float(f'{factor * self.images:.2g}'):,.0f} validation images" * (factor > 1)

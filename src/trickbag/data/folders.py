@@ -1,6 +1,7 @@
 """Reads labels and splits from the names of folders, or from the `metadata.csv` files in them."""
 
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from ..console import note
@@ -123,7 +124,8 @@ def _read_classes(folder: Folder, split: Split | None) -> list[Sample]:
     for sub in classes:
         _refuse_inner_splits(sub)
         label = nfc(sub.name)
-        for path, target in sub.all_images():
+        files = (zip(inner.image_paths, inner.image_targets, strict=True) for inner in sub.walk())
+        for path, target in chain.from_iterable(files):
             first = by_target.setdefault(target, Sample(path, label, split))
             if first.label != label:
                 raise InputError(

@@ -30,7 +30,9 @@ class ImageFile(NamedTuple):
 @dataclass(eq=False)
 class Folder:
     path: Path
-    images: list[ImageFile] = field(default_factory=list)
+    # Two lists of strings take far less memory, and less of the garbage collector's time, than one of pairs.
+    image_paths: list[str] = field(default_factory=list)
+    image_targets: list[str] = field(default_factory=list)
     other_files: list[Path] = field(default_factory=list)
     broken_links: list[str] = field(default_factory=list)
     folders: list["Folder"] = field(default_factory=list)
@@ -38,6 +40,10 @@ class Folder:
     @property
     def name(self) -> str:
         return self.path.name
+
+    @property
+    def images(self) -> list[ImageFile]:
+        return list(map(ImageFile, self.image_paths, self.image_targets))
 
     def walk(self) -> Iterator["Folder"]:
         yield self
@@ -51,7 +57,7 @@ class Folder:
         return [file for folder in self.walk() for file in folder.other_files]
 
     def has_images(self) -> bool:
-        return any(folder.images for folder in self.walk())
+        return any(folder.image_paths for folder in self.walk())
 
     def image_folders(self) -> list["Folder"]:
         """The sub-folders that hold an image at any depth."""
@@ -92,7 +98,8 @@ def _scan(path: str, route: tuple[Path, ...]) -> Folder:
             if not any(visited.is_relative_to(target) for visited in route):
                 folder.folders.append(_scan(entry.path, (*route, Path(target))))
         elif name.endswith(IMAGE_EXTENSIONS) and entry.is_file():
-            folder.images.append(ImageFile(entry.path, target))
+            folder.image_paths.append(entry.path)
+            folder.image_targets.append(target)
         else:
             folder.other_files.append(Path(entry.path))
     return folder

@@ -1,9 +1,9 @@
 """Turns a CSV file, as people and spreadsheets save it, into a header and numbered rows of text."""
 
 import csv
-import io
 import re
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -14,6 +14,7 @@ from .limits import check_label_file
 
 _DELIMITERS = ",;\t"
 _MOST_ROWS_ABOVE_HEADER = 50
+_MOST_SHARED_CELLS = 50_000
 _INVISIBLE = "\ufeff\u200b"  # left by joined files and by pasting; `str.strip` keeps them
 
 
@@ -26,7 +27,12 @@ class Row(NamedTuple):
 class Sheet:
     path: Path
     header: Row
-    rows: list[Row]  # each as long as the header
+    lines: Sequence[int]  # where each row starts
+    columns: list[list[str]]  # one for each cell of the header; they take a fraction of the memory of rows
+
+    @property
+    def rows(self) -> Iterator[Row]:
+        return (Row(line, cells) for line, *cells in zip(self.lines, *self.columns, strict=True))
 
     def error(self, line: int, problem: str) -> InputError:
         return _error(self.path, line, problem)
@@ -38,13 +44,34 @@ def read_sheet(path: Path, is_header: Callable[[list[str]], bool]) -> Sheet | No
     for delimiter in _DELIMITERS:
         top = islice(_parse(path, text, delimiter, strict=False), _MOST_ROWS_ABOVE_HEADER)
         if header := next((row for row in top if is_header(row.cells)), None):
-            rows = [
-                _fitted(path, row, len(header.cells))
+            rows = (
+                row
                 for row in _parse(path, text, delimiter, strict=True)
                 if row.line > header.line and row.cells != header.cells and not _is_comment(row)
-            ]
-            return Sheet(path, header, rows)
+            )
+            return _by_columns(path, header, rows)
     return None
+
+
+def _by_columns(path: Path, header: Row, rows: Iterable[Row]) -> Sheet:
+    lines = array("q")
+    columns: list[list[str]] = [[] for _ in header.cells]
+    shared: dict[str, str] = {}  # Labels and splits repeat.
+    padding = [""] * len(columns)
+    for row in rows:
+        if len(row.cells) > len(columns):
+            raise _error(
+                path,
+                row.line,
+                f"{len(row.cells)} fields under a header of {len(columns)}. Put quotes around a field that holds the "
+                "delimiter, and give each image one label: multi-label data is not supported.",
+            )
+        if len(shared) > _MOST_SHARED_CELLS:
+            shared.clear()
+        lines.append(row.line)
+        for column, cell in zip(columns, row.cells + padding, strict=False):
+            column.append(shared.setdefault(cell, cell))
+    return Sheet(path, header, lines, columns)
 
 
 def _error(path: Path, line: int, problem: str) -> InputError:
@@ -66,7 +93,8 @@ def _parse(path: Path, text: str, delimiter: str, strict: bool) -> Iterator[Row]
     """Rows that are not blank, without padding or trailing empty cells."""
     # The csv module skips spaces before an opening quote, but not after a closing one.
     text = re.sub(f'" +(?={delimiter}|$)', '"', text, flags=re.MULTILINE)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
+    lines = (match[0] for match in re.finditer(r".*\n|.+", text))  # StringIO would copy it at four times the size.
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
     line = 1
     try:
         for record in reader:
@@ -84,14 +112,3 @@ def _parse(path: Path, text: str, delimiter: str, strict: bool) -> Iterator[Row]
 
 def _is_comment(row: Row) -> bool:
     return len(row.cells) == 1 and row.cells[0].startswith(("# ", "```"))
-
-
-def _fitted(path: Path, row: Row, width: int) -> Row:
-    if len(row.cells) > width:
-        raise _error(
-            path,
-            row.line,
-            f"{len(row.cells)} fields under a header of {width}. Put quotes around a field that holds the "
-            "delimiter, and give each image one label: multi-label data is not supported.",
-        )
-    return Row(row.line, row.cells + [""] * (width - len(row.cells)))

@@ -20,8 +20,9 @@ def hold_out(
     """
     if fraction <= 0:
         return [False] * len(labels)
-    # Units are numbered in the order of their keys.
-    keys = np.unique(np.fromiter(_unit_keys(digests, groups), "S16", len(labels)), return_inverse=True)[1]
+    # Units are numbered in the order of their keys, of which eight bytes are enough to tell them apart.
+    prefixes = np.fromiter(_unit_keys(digests, groups), "S8", len(labels)).view(">u8")
+    keys = np.unique(prefixes, return_inverse=True)[1]
     choice = _Choice(_units(keys, labels), Counter(labels), fraction)
     choice.take_what_fits()
     choice.move_closer()
@@ -48,7 +49,7 @@ def _unit_keys(digests: Sequence[bytes], groups: Sequence[str | None]) -> Iterab
             first, second = sorted((root(group), root(other)))
             parent[second] = first
     # A group is ranked by a digest of its name, which stays the same when images join it.
-    key_of = {group: hashlib.sha256(ascii(root(group)).encode()).digest()[:16] for group in set(group_of.values())}
+    key_of = {group: hashlib.sha256(ascii(root(group)).encode()).digest() for group in set(group_of.values())}
     return (key_of[group_of[digest]] if digest in group_of else digest for digest in digests)
 
 

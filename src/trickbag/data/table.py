@@ -2,7 +2,9 @@
 
 import os
 import re
+from array import array
 from collections import defaultdict
+from itertools import repeat
 from pathlib import Path
 
 from ..console import note
@@ -45,17 +47,22 @@ def read_table(path: Path, folder_split: Split | None = None) -> list[Sample]:
     split_at = _split_column(sheet)
     group_at = _only_column(sheet, _GROUP_NAMES)
     _report_unused(sheet, {path_at, label_at, split_at, group_at})
-    labels = {cell: nfc(cell) for cell in {row.cells[label_at] for row in sheet.rows}}
+    labels = {cell: nfc(cell) for cell in set(sheet.columns[label_at])}
     check_class_count(len({*labels.values()} - {""}), path)
     _refuse_label_lists(sheet, label_at)
 
     files = _FileFinder(path.parent)
-    first_seen: dict[str, tuple[int, Sample]] = {}
-    samples: set[Sample] = set()
+    first_seen: dict[str, Sample] = {}
+    in_a_second_split: set[Sample] = set()
+    first_lines = array("q")  # In the order of `first_seen`.
+    splits: dict[str | None, Split | None] = {None: folder_split}
     unlabelled_tests = 0
-    for line, cells in sheet.rows:
-        split = folder_split if split_at is None else _split_of(sheet, line, cells[split_at], folder_split)
-        listed, label = cells[path_at], labels[cells[label_at]]
+    chosen = (repeat(None) if at is None else sheet.columns[at] for at in (split_at, group_at))
+    rows = zip(sheet.lines, sheet.columns[path_at], map(labels.get, sheet.columns[label_at]), *chosen, strict=False)
+    for line, listed, label, split_name, group in rows:
+        if split_name not in splits:
+            splits[split_name] = _split_of(sheet, line, split_name, folder_split)
+        split = splits[split_name]
         if not label and split == "test":
             unlabelled_tests += 1
             continue
@@ -69,15 +76,21 @@ def read_table(path: Path, folder_split: Split | None = None) -> list[Sample]:
                 f"there is no file {listed!r}. Paths are relative to {path.parent}; "
                 "correct the path, or delete the row.",
             )
-        sample = Sample(file, label, split, None if group_at is None else nfc(cells[group_at]) or None)
-        _refuse_contradiction(sheet, line, sample, *first_seen.setdefault(file, (line, sample)))
-        samples.add(sample)
+        sample = Sample(file, label, split, nfc(group) if group else None)
+        if (first := first_seen.setdefault(file, sample)) is sample:
+            first_lines.append(line)
+        elif (sample.label, sample.group) != (first.label, first.group):
+            raise _contradiction(sheet, line, sample, first_lines[list(first_seen).index(file)], first)
+        elif sample != first:
+            in_a_second_split.add(sample)
 
+    samples = [*first_seen.values(), *in_a_second_split]
     if unlabelled_tests:
         note(f"Left out the test rows of {path} that have no label: {unlabelled_tests:,}.")
     elif not samples:
         raise InputError(f"{path} lists no images. Add one row per image under the header.")
-    return sorted(samples, key=lambda sample: (sample.path, sample.split or ""))
+    samples.sort(key=lambda sample: sample.split or "")
+    return sorted(samples, key=lambda sample: sample.path)
 
 
 def _columns(header: list[str], names: tuple[str, ...]) -> list[int]:
@@ -137,10 +150,10 @@ def _several_label_columns(sheet: Sheet, line: int, first: int, second: int) -> 
 
 def _split_column(sheet: Sheet) -> int | None:
     at = _only_column(sheet, _SPLIT_NAMES)
-    if at is not None and any(row.cells[at] for row in sheet.rows):
+    if at is not None and any(sheet.columns[at]):
         return at
     for at in _columns(sheet.header.cells, _FALLBACK_SPLIT_NAMES):
-        if any(split_named(row.cells[at]) for row in sheet.rows):
+        if any(map(split_named, set(sheet.columns[at]))):
             return at
     return None
 
@@ -165,7 +178,7 @@ def _report_unused(sheet: Sheet, used: set[int | None]) -> None:
 
 
 def _refuse_label_lists(sheet: Sheet, label_at: int) -> None:
-    first_lines = {cells[label_at]: line for line, cells in reversed(sheet.rows)}
+    first_lines = dict(zip(reversed(sheet.columns[label_at]), reversed(sheet.lines), strict=True))
     for label, line in sorted(first_lines.items(), key=lambda item: item[1]):
         # Commas and spaces occur in ordinary names ("tench, Tinca tinca"), so they need more evidence.
         by_comma, by_space = re.split(r"\s*,\s*", label), re.split(r"[\s/+&]+", label)
@@ -181,22 +194,21 @@ def _refuse_label_lists(sheet: Sheet, label_at: int) -> None:
             )
 
 
-def _refuse_contradiction(sheet: Sheet, line: int, sample: Sample, first_line: int, first: Sample) -> None:
+def _contradiction(sheet: Sheet, line: int, sample: Sample, first_line: int, first: Sample) -> InputError:
     if sample.label != first.label:
-        raise sheet.error(
+        return sheet.error(
             line,
             f"{sample.path} has the label {sample.label!r}, but {first.label!r} on line {first_line}. "
             f"{_ONE_LABEL}: keep one of the rows.",
         )
-    if sample.group != first.group:
-        raise sheet.error(line, f"{sample.path} is in another group on line {first_line}. Keep one of the rows.")
+    return sheet.error(line, f"{sample.path} is in another group on line {first_line}. Keep one of the rows.")
 
 
 class _FileFinder:
     """Finds listed files, also where the list was written on another system or omits extensions."""
 
     def __init__(self, base: Path) -> None:
-        self._base = base
+        self._base = os.fspath(base)
         self._listings: dict[Path, dict[str, list[Path]]] = {}
 
     def find(self, listed: str) -> str | None:

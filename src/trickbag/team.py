@@ -1,6 +1,8 @@
 """The processes that work on one run: this one alone, or those that torchrun started. Alone, it imports no PyTorch."""
 
 import os
+import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -107,11 +109,28 @@ def _connect(team: Team) -> None:
     distributed = _distributed()
     has_nccl = torch.cuda.is_available() and distributed.is_nccl_available()
     store, _, _ = next(distributed.rendezvous("env://", timeout=_LONGEST_WAIT))
-    # torchrun's store outlives a restart, and still holds the addresses of the ranks that died.
-    attempt = distributed.PrefixStore(f"trickbag {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    attempt = distributed.PrefixStore(f"trickbag/{_agree_on_attempt(store, team)}/group", store)
     backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
     distributed.init_process_group(backend, store=attempt, rank=team.rank, world_size=team.size, timeout=_LONGEST_WAIT)
     atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+
+
+def _agree_on_attempt(store: Any, team: Team) -> int:
+    """A number that no earlier start has used.
+
+    torchrun's store outlives a restart, with the addresses of the ranks that died. Its own count of restarts will
+    not do, since it differs between machines. So each rank waits until a living leader has answered it.
+    """
+    if team.is_leader:
+        attempt = store.add("trickbag/attempts", 1)
+        for rank in range(1, team.size):
+            store.set(store.get(f"trickbag/{attempt}/{rank}").decode(), str(attempt))
+        return attempt
+    answer = f"trickbag/{uuid.uuid4()}"
+    while not store.check([answer]):
+        store.set(f"trickbag/{store.add('trickbag/attempts', 0)}/{team.rank}", answer)
+        time.sleep(0.02)
+    return int(store.get(answer))
 
 
 def _distributed() -> Any:

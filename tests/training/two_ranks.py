@@ -13,6 +13,7 @@ from trickbag.tasks.classify import Classify
 
 scratch, rank = Path(sys.argv[1]), int(os.environ["RANK"])
 attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+os.environ["TORCHELASTIC_RESTART_COUNT"] = str(attempt * rank)  # A machine whose ranks did not fail counts none.
 batch, steps, before_step = Classify.batch, [], {}
 
 

@@ -1,17 +1,24 @@
 """Scores, in percent, and the calibration of probabilities."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 _Z_95 = 1.959964
 _TEMPERATURES = (0.05, 20.0)
+_LOGITS_AT_ONCE = 250_000
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
     exponentials = np.exp(logits.astype(float) - logits.max(1, keepdims=True))
     return exponentials / exponentials.sum(1, keepdims=True)
+
+
+def by_parts(function: Callable[[np.ndarray], np.ndarray], logits: np.ndarray) -> np.ndarray:
+    """`function` of each row, without its large intermediate arrays for all rows at once."""
+    return np.concatenate([function(part) for part in np.array_split(logits, 1 + logits.size // _LOGITS_AT_ONCE)])
 
 
 def wilson_interval(right: int, total: int) -> tuple[float, float]:
@@ -33,7 +40,7 @@ def scores(logits: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
         "images": len(labels),
     }
     if logits.shape[1] > 5:
-        best_five = np.argpartition(-logits, 5, axis=1)[:, :5]
+        best_five = by_parts(lambda part: np.argpartition(-part, 5, axis=1)[:, :5].copy(), logits)
         result["top5"] = 100 * float((right | (best_five == labels[:, None]).any(1)).mean())
     return result
 
@@ -51,6 +58,10 @@ def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
     low, high = _TEMPERATURES
     for _ in range(14):
         middle = math.sqrt(low * high)
-        too_sure = (softmax(logits / middle) * logits).sum(1).mean() > target
+        too_sure = _expected_logit(logits, middle) > target
         low, high = (middle, high) if too_sure else (low, middle)
     return math.sqrt(low * high)
+
+
+def _expected_logit(logits: np.ndarray, temperature: float) -> float:
+    return by_parts(lambda part: (softmax(part / temperature) * part).sum(1), logits).mean()

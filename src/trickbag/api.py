@@ -12,16 +12,17 @@ from .ablation.ladders import LADDERS
 from .ablation.questions import Questions
 from .audit import check_index
 from .console import note
+from .data.annotations import Legend
 from .data.dataset import training_classes
 from .data.index import Index
-from .data.layouts import DEMO, read_index
+from .data.layouts import DEMO, is_folder, read_index
 from .errors import InputError
 from .recipe import Choices, flag
 from .recipe.options import MAY_CHANGE, parse_option
 from .runs.claim import claiming, holding, is_unfinished, remove_checkpoint
-from .runs.classifier import Classifier
 from .runs.evaluation import score
 from .runs.folder import METRICS
+from .runs.predictor import Predictor
 from .runs.request import Request
 from .team import Team, is_under_torchrun, joining_team
 
@@ -33,7 +34,7 @@ _DEMO_EPOCHS = 6.0  # A first look should be short.
 
 
 def train(data: StrPath, *, out: StrPath | None = None, recipe: StrPath | None = None, **options: Any) -> "Run":
-    """Train a classifier on `data` and save it in `out`, by default a new folder under runs/.
+    """Train a classifier, detector or segmenter on `data` and save it in `out`, by default a new folder under runs/.
 
     `recipe` is a preset's name or a TOML file, and `options` are the fields of `trickbag.Recipe`.
     If `out` holds an unfinished run with the same options and data, it is resumed.
@@ -42,7 +43,7 @@ def train(data: StrPath, *, out: StrPath | None = None, recipe: StrPath | None =
     choices = Choices(options, recipe)
     request = Request.of(_whereabouts(data), choices)
     with joining_team() as team, ExitStack() as held:
-        index = _read_for_training(data)
+        index = _read_for_training(data, request)
         # torchrun restarts a failed run with the same command, which must find its folder again.
         claim = claiming(out, index.name, index.root, request, carries_on=is_under_torchrun())
         folder = team.from_leader(lambda: held.enter_context(claim))
@@ -67,7 +68,7 @@ def resume(run: StrPath, *, data: StrPath | None = None, **options: Any) -> Any:
             finished.metrics["resumed_from_step"] = finished.metrics["steps"]
             return finished
         request = replace(request, options=request.options | changes)
-        return _carry_out(request, _read_for_training(data or request.data), folder, started, team)
+        return _carry_out(request, _read_for_training(data or request.data, request), folder, started, team)
 
 
 def ablate(
@@ -92,7 +93,7 @@ def ablate(
     request = Request.of(_whereabouts(data), choices, **asdict(questions))
     questions.base(request)  # Refuses options that contradict the questions.
     with joining_team() as team, ExitStack() as held:
-        index = _read_for_training(data)
+        index = _read_for_training(data, request)
         claim = claiming(out, f"{index.name}-study", index.root, request, carries_on=True)
         return _carry_out(request, index, team.from_leader(lambda: held.enter_context(claim)), started, team)
 
@@ -102,15 +103,15 @@ def check(data: StrPath) -> dict[str, Any]:
     return check_index(read_index(data))
 
 
-def load(model: StrPath, *, device: str = "auto") -> Classifier:
+def load(model: StrPath, *, device: str = "auto") -> Predictor:
     """Open a run folder or an exported .onnx file."""
     path, device = Path(model).expanduser(), parse_option("device", device)
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a run folder or an exported .onnx file.")
     if path.suffix.lower() == ".onnx" and path.is_file():
-        from .deploy.runtime import OnnxClassifier
+        from .deploy.runtime import OnnxModel
 
-        return OnnxClassifier(path, device)
+        return OnnxModel(path, device)
     if not path.is_dir():
         raise InputError(f"{path} is neither a run folder nor an .onnx file. Give the run's folder.")
     from .runs.run import Run
@@ -119,13 +120,15 @@ def load(model: StrPath, *, device: str = "auto") -> Classifier:
 
 
 def evaluate(
-    model: StrPath | Classifier, data: StrPath, *, split: str | None = None, device: str = "auto"
+    model: StrPath | Predictor, data: StrPath, *, split: str | None = None, device: str = "auto"
 ) -> dict[str, Any]:
     """Score a model: on the validation split if the data has one or is the run's own, else on every image."""
     started = time.monotonic()
-    index = _read(data)
-    classifier = model if isinstance(model, Classifier) else load(model, device=device)
-    return score(classifier, index, split) | {"seconds": round(time.monotonic() - started, 2)}
+    if data != DEMO:
+        is_folder(data)  # Refuses a wrong path before the model is loaded, which says how the data is to be read.
+    predictor = model if isinstance(model, Predictor) else load(model, device=device)
+    index = _read(data, predictor.card.task, predictor.card.legend)
+    return score(predictor, index, split) | {"seconds": round(time.monotonic() - started, 2)}
 
 
 def export(
@@ -135,7 +138,7 @@ def export(
 
     `data` says where the run's data is now, if it has moved.
     """
-    folder = run.path if isinstance(run, Classifier) else Path(run).expanduser()
+    folder = run.path if isinstance(run, Predictor) else Path(run).expanduser()
     if not folder.is_dir():
         raise InputError(f"{folder} is not a run folder. Give a folder that `trickbag train` wrote.")
     target = Path(out).expanduser() if out else folder / ("model.int8.onnx" if int8 else "model.onnx")
@@ -149,19 +152,19 @@ def export(
     from .deploy.export import export_run
     from .runs.run import Run
 
-    return export_run(Run.open(folder), target, int8, read_index(data).root if data else None)
+    return export_run(Run.open(folder), target, int8, data)
 
 
-def _read(data: StrPath) -> Index:
-    index = read_index(data)
+def _read(data: StrPath, task: str | None, legend: Legend | None = None) -> Index:
+    index = read_index(data, task, legend)
     if index.ignored:
         counts = ", ".join(f"{count:,} {kind}" for kind, count in index.ignored.items())
         note(f"Ignored files: {counts}.")
     return index
 
 
-def _read_for_training(data: StrPath) -> Index:
-    index = _read(data)
+def _read_for_training(data: StrPath, request: Request) -> Index:
+    index = _read(data, (request.from_file | request.options).get("task"))
     training_classes(index)
     return index
 

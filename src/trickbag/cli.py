@@ -17,7 +17,7 @@ from .recipe import OPTIONS, PRESETS, flag
 from .recipe.kinds import SWITCH
 from .recipe.options import MAY_CHANGE
 
-_DATA = "class folders, a CSV of paths and labels, a folder with metadata.csv, or demo"
+_DATA = "class folders, a CSV of paths and labels, a folder with metadata.csv, VOC or COCO boxes, masks, or demo"
 _MODEL = "a run folder or an .onnx file"
 
 
@@ -42,7 +42,9 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
         parser.add_argument("--json", action="store_true", help="Print one JSON document.")
         return parser
 
-    train = command("train", "Train a classifier. What you leave unset is chosen, and printed.", "DATA")
+    train = command(
+        "train", "Train a classifier, a detector or a segmenter. What you leave unset is chosen, and printed.", "DATA"
+    )
     ablate = command("ablate", "Find out which tricks help on your data, with honest intervals.", "DATA")
     ablate.add_argument("--tricks", metavar="A,B", action="append", help="By default all that apply.")
     ablate.add_argument("--vary", metavar="OPTION=A,B", action="append", help="Compare values with the first.")
@@ -68,6 +70,10 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     predict = command("predict", "Label images.", "MODEL PATH...")
     predict.add_argument("model", metavar="MODEL", help=_MODEL)
     predict.add_argument("paths", metavar="PATH", nargs="+", help="files or folders")
+    predict.add_argument(
+        "--out", metavar="FOLDER", help="For drawn boxes and masks; by default a new one by the model."
+    )
+    predict.add_argument("--min-score", metavar="X", help="The least score of a detector's boxes; by default 0.5.")
     for parser in (evaluate, predict):
         parser.add_argument("--device", default="auto", help=OPTIONS["device"].help)
 
@@ -115,7 +121,8 @@ def _execute(command: str, arguments: dict[str, Any]) -> Any:
 
         return cache_status(**arguments)
     if command == "predict":
-        return trickbag.load(arguments["model"], device=arguments["device"]).predict(arguments["paths"])
+        model = trickbag.load(arguments.pop("model"), device=arguments.pop("device"))
+        return model.predict(arguments.pop("paths"), draw=True, **arguments)
     result = getattr(trickbag, "evaluate" if command == "eval" else command)(**arguments)
     return result if isinstance(result, dict) else result.metrics | {"run": str(result.path)}
 

@@ -23,8 +23,14 @@ def summarize(command: str, result: Any) -> str:
 
 
 def _score(title: str, result: dict[str, Any], prefix: str = "") -> str:
+    images = f"on {result[prefix + 'images']:,} images"
+    if "map" in result:
+        return f"{title}: {result[prefix + 'map50']:.2f}% mAP50 and {result[prefix + 'map']:.2f}% mAP {images}"
+    if "miou" in result:
+        accuracy = result[prefix + "pixel_accuracy"]
+        return f"{title}: {result[prefix + 'miou']:.2f}% mIoU and {accuracy:.2f}% pixel accuracy {images}"
     top1, low, high, balanced = (result[prefix + key] for key in ("top1", "top1_low", "top1_high", "balanced_accuracy"))
-    line = f"{title}: {top1:.2f}% top-1 on {result[prefix + 'images']:,} images (95% interval {low:.1f} to {high:.1f})"
+    line = f"{title}: {top1:.2f}% top-1 {images} (95% interval {low:.1f} to {high:.1f})"
     line += f", balanced accuracy {balanced:.2f}%"
     return line + (f", top-5 {result[prefix + 'top5']:.2f}%" if prefix + "top5" in result else "")
 
@@ -33,7 +39,7 @@ def _train(result: dict[str, Any]) -> list[str]:
     run = shlex.quote(result["run"])
     return [
         _score("Validation", result),
-        *([_score("Test", result, "test_")] if "test_top1" in result else []),
+        *([_score("Test", result, "test_")] if "test_images" in result else []),
         f"Saved {run} after {duration(result['seconds'])}.",
         f"Next: trickbag predict {run} IMAGE_OR_FOLDER",
     ]
@@ -74,14 +80,25 @@ def _eval(result: dict[str, Any]) -> list[str]:
 
 def _export(result: dict[str, Any]) -> list[str]:
     path = shlex.quote(result["path"])
+    metric, unit = next(pair for pair in (("top1", ""), ("map", " mAP"), ("miou", " mIoU")) if pair[0] in result)
     kept = f", with {result['float_layers']} layers kept in float" if result.get("float_layers") else ""
     return [
         f"Wrote {path} ({result['bytes'] / 1e6:.1f} MB{kept}).",
-        f"It scores {result['top1']:.2f}% on {result['images']:,} validation images; "
-        f"the run scores {result['top1_source']:.2f}%.",
+        f"It scores {result[metric]:.2f}%{unit} on {result['images']:,} validation images; "
+        f"the run scores {result[metric + '_source']:.2f}%.",
         f"Next: trickbag predict {path} IMAGE_OR_FOLDER",
     ]
 
 
 def _predict(result: list[dict[str, Any]]) -> list[str]:
-    return [f"{row['path']}\t{row['label']}\t{row['probability']:.3f}" for row in result]
+    return ["\t".join([row["path"], *cells]) for row in result for cells in _answers(row)]
+
+
+def _answers(row: dict[str, Any]) -> list[list[str]]:
+    if "boxes" in row:
+        boxes = [[box["label"], f"{box['score']:.3f}", *(f"{at:.0f}" for at in box["box"])] for box in row["boxes"]]
+        return boxes or [["nothing found"]]
+    if "shares" in row:
+        shares = sorted(row["shares"].items(), key=lambda pair: -pair[1])
+        return [[row["mask"], ", ".join(f"{name} {share:.1%}" for name, share in shares if share)]]
+    return [[row["label"], f"{row['probability']:.3f}"]]

@@ -102,7 +102,6 @@ def test_unusual_layouts(make, capsys, names, expected, noted):
         ("train/07/1.jpg val/7/1.jpg", "'07' and '7'"),
         ("a/train/1.jpg a/test/1.jpg b/train/1.jpg b/test/1.jpg", "splits on top"),
         ("1.jpg 2.jpg a/1.jpg", "outside any class folder"),
-        ("train/images/1.jpg train/masks/1.png", "segmentation"),
     ],
 )
 def test_ambiguous_layouts_are_refused(make, names, message):

@@ -21,7 +21,7 @@ from .comparison import Values
 
 _LENGTH = ("epochs", "warmup_epochs")
 _SPEED_ONLY = ("cache_features", "winograd", "compile")
-_OF_A_NETWORK = ("lr", "accumulate", "whiten", "zero_gamma", "small_stem", "freeze", "fit_head")
+_OF_A_NETWORK = ("lr", "accumulate", "whiten", "zero_gamma", "small_stem", "freeze", "fit_head", "output_stride")
 # What has no meaning apart from another option is chosen anew when that one changes, unless the user set it.
 _FOLLOWS = {
     "model": _OF_A_NETWORK,

@@ -142,5 +142,6 @@ def _affordable_epochs(design: Design, deadline: Deadline, ranks: int, images: i
             f"--time {deadline.budget:g}s is too short for {runs} runs: even a few steps of each would end after "
             f"about {deadline.budget - deadline.left() + needed:,.0f} s. Allow more time, or ask for fewer --tricks."
         )
-    epochs = min((deadline.left() * speed - fixed) / an_epoch, most_useful_epochs(design.base["pretrained"]))
+    most = most_useful_epochs(design.base["pretrained"], design.base["task"])
+    epochs = min((deadline.left() * speed - fixed) / an_epoch, most)
     return float(f"{epochs:.3g}")

@@ -91,7 +91,7 @@ class Runner:
         with job.trained() as history:
             score = job.work.score(final)
         groups = score.groups if any(score.groups or ()) else None
-        return Result(job.seconds, history.rows[-1]["seconds"], score.metrics, score.samples, groups)
+        return Result(job.seconds, history.rows[-1]["seconds"], score.metrics, score.samples(), groups)
 
     @contextmanager
     def _taking(self, result: Path, folder: Path) -> Iterator[bool]:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from functools import partial
 
 import numpy as np
 import torch
@@ -57,11 +58,7 @@ class Batches:
 
         With `rows`, only those of the batch. Every draw is made for the whole batch, so parts add up to it.
         """
-        recipe = self.recipe
-
-        def rng(purpose: str) -> np.random.Generator:
-            return stream(recipe.seed, purpose, step)
-
+        recipe, rng = self.recipe, partial(stream, self.recipe.seed, step=step)
         chosen, flips = self.draw(step)
         boxes = _whole(self.shapes[chosen])
         if recipe.crop_area and recipe.crop_area < 1:
@@ -72,9 +69,21 @@ class Batches:
         needed, partners = self._with_partner(rows)
         part = len(chosen), needed
         images, targets = self._cut(chosen[needed], boxes[needed], flips[needed], size), self.targets(chosen[needed])
-        if self.resident is None:
-            self.store.read_ahead(self.rows[self.order.batch(step + 1)[0][needed]])
+        self._read_ahead(step, needed)
+        images = self._repainted(images, step, part)
+        if recipe.cutmix and (not recipe.mixup or rng("which mix").random() < 0.5):
+            images, targets = tricks.cutmix(images, targets, recipe.cutmix, rng=rng("cutmix"))
+        elif recipe.mixup:
+            images, targets = tricks.mixup(images, targets, recipe.mixup, rng=rng("mixup"))
+        return images[partners:], targets[partners:]
 
+    def _read_ahead(self, step: int, rows: np.ndarray) -> None:
+        if self.resident is None:
+            self.store.read_ahead(self.rows[self.order.batch(step + 1)[0][rows]])
+
+    def _repainted(self, images: Tensor, step: int, part: tuple[int, np.ndarray]) -> Tensor:
+        """With the tricks that need no labels."""
+        recipe, rng = self.recipe, partial(stream, self.recipe.seed, step=step)
         if recipe.trivial_augment:
             images = tricks.trivial_augment(images, rng=rng("trivial augment"), part=part)
         if recipe.color_jitter:
@@ -83,11 +92,7 @@ class Batches:
             images = tricks.pca_noise(images, recipe.pca_noise, rng=rng("pca noise"), part=part)
         if recipe.random_erasing:
             images = tricks.random_erasing(images, recipe.random_erasing, rng=rng("erasing"), part=part)
-        if recipe.cutmix and (not recipe.mixup or rng("which mix").random() < 0.5):
-            images, targets = tricks.cutmix(images, targets, recipe.cutmix, rng=rng("cutmix"))
-        elif recipe.mixup:
-            images, targets = tricks.mixup(images, targets, recipe.mixup, rng=rng("mixup"))
-        return images[partners:], targets[partners:]
+        return images
 
     def _with_partner(self, rows: slice) -> tuple[np.ndarray, int]:
         """The rows to make, and how many at their front serve only as the first row's partner in mixing."""

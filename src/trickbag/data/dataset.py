@@ -65,17 +65,18 @@ def has_validation(index: Index) -> bool:
 
 def training_classes(index: Index) -> list[str]:
     """The one class list. Every split is mapped to it by name."""
-    classes = {sample.label for sample in training_pool(index)}
-    if not classes:
+    classes = {label for sample in training_pool(index) for label in sample.labels}
+    if not training_pool(index):
         raise InputError(f"{index.root} has no training images, only validation or test images. Add a train split.")
     if strangers := [name for name in index.classes if name not in classes]:
-        splits = sorted({str(sample.split) for sample in index.samples if sample.label not in classes})
+        splits = sorted({str(sample.split) for sample in index.samples if not classes.issuperset(sample.labels)})
         raise InputError(
             f"Found in {' and '.join(splits)} but not in train: the class {some_of(strangers)}. "
             "Add training images for it, correct its name or remove it."
         )
-    if len(classes) == 1:
-        raise InputError(f"{index.root} has only one class, {index.classes[0]}. A classifier needs at least two.")
+    if len(classes) == 1 and index.task != "detect":
+        kind = "classifier" if index.task == "classify" else "segmenter"
+        raise InputError(f"{index.root} has only one class, {index.classes[0]}. A {kind} needs at least two.")
     return index.classes
 
 
@@ -112,7 +113,7 @@ def prepare(
     if leaked:
         note(f"Left out {len(leaked):,} of the training images, as also in val or test: {some_of(leaked, 3)}")
     train = pool.where(~is_leak)
-    if lost := sorted({*classes} - {sample.label for sample in train.samples}):
+    if lost := sorted({*classes} - {label for sample in train.samples for label in sample.labels}):
         raise InputError(
             f"No training image is left for the class {some_of(lost)}: "
             "each is unreadable or also in val or test. Add images of its own."

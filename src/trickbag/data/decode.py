@@ -19,7 +19,17 @@ from .deep import Levels
 from .limits import MOST_PIXELS
 from .scan import FORMAT_NAMES
 
-__all__ = ["Decoded", "Inaccessible", "Levels", "Unreadable", "decode", "upright_size"]
+__all__ = [
+    "Decoded",
+    "Inaccessible",
+    "Levels",
+    "Unreadable",
+    "decode",
+    "header",
+    "opened_upright",
+    "turned",
+    "upright_size",
+]
 
 Image.init()  # Pillow would load its plug-ins on first use, which is not safe from several threads
 register_heif_opener()
@@ -84,16 +94,32 @@ def decode(
         raise (Inaccessible if may_pass else Unreadable)(f"Cannot read {name}: {_cause(error)}.") from error
 
 
-def upright_size(path: str) -> tuple[int, int] | None:
-    """(height, width) from the header alone; None if the file is unreadable."""
+def header(path: str) -> tuple[tuple[int, int], int] | None:
+    """The upright (height, width) and the EXIF orientation, without decoding; None if the file is unreadable."""
     try:
         with _strict_and_quiet, Path(path).open("rb") as file:
             image = Image.open(file, formats=_FORMATS)
             _check_size(image)
-            sideways = _orientation(image) >= 5
+            orientation = _orientation(image)
     except Exception:
         return None
-    return (image.width, image.height) if sideways else (image.height, image.width)
+    return image.size if orientation >= 5 else (image.height, image.width), orientation
+
+
+def upright_size(path: str) -> tuple[int, int] | None:
+    return found[0] if (found := header(path)) else None
+
+
+def opened_upright(path: str) -> tuple[Image.Image, str | None]:
+    """A file's values as they are stored, without conversion to RGB, and its format."""
+    try:
+        with _strict_and_quiet, Path(path).open("rb") as file:
+            image = Image.open(file, formats=_FORMATS)
+            _check_size(image)
+            image.load()
+            return turned(image, _orientation(image)), image.format
+    except Exception as error:
+        raise Unreadable(f"Cannot read {path}: {_cause(error)}.") from error
 
 
 def _cause(error: Exception) -> str:
@@ -170,7 +196,7 @@ def _from_deep(pixels: deep.DeepPixels, orientation: int, levels: Levels | None)
     parts = [f"{pixels.values.shape}{orientation}{pixels.inverted}:".encode(), pixels.values.tobytes()]
     if pixels.opacity is not None and pixels.opacity.min() < 1:
         parts.append(pixels.opacity.tobytes())
-    return Decoded(_turned(pixels.to_image(levels or fitted), orientation), _digest(*parts), fitted)
+    return Decoded(turned(pixels.to_image(levels or fitted), orientation), _digest(*parts), fitted)
 
 
 def _upright_rgb(image: Image.Image, borrowed: bool = False) -> Image.Image:
@@ -184,7 +210,7 @@ def _upright_rgb(image: Image.Image, borrowed: bool = False) -> Image.Image:
     elif image.mode != "RGB" or borrowed:
         image = image.convert("RGB")
     image.info = {}  # or a second decode would turn it again
-    return _turned(image, orientation)
+    return turned(image, orientation)
 
 
 def _rescale_clear_grey(image: Image.Image) -> None:
@@ -207,7 +233,7 @@ def _orientation(image: Image.Image) -> int:
     return int(orientation) if orientation in _TURNS else 1
 
 
-def _turned(image: Image.Image, orientation: int) -> Image.Image:
+def turned(image: Image.Image, orientation: int) -> Image.Image:
     return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
 
 

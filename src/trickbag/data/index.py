@@ -28,6 +28,11 @@ class Sample:
     split: Split | None = None
     group: str | None = None
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """Every class in the image."""
+        return (self.label,)
+
 
 @dataclass(frozen=True)
 class Index:
@@ -36,6 +41,7 @@ class Index:
     samples: list[Sample]  # in a fixed order, each file once per split
     classes: list[str]  # sorted, over all splits
     ignored: dict[str, int]  # files that are not images, counted by extension
+    task: str = "classify"
 
     def relative(self, sample: Sample) -> str:
         """The sample's path within the data, the same on every system."""

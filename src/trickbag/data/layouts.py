@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ..console import note
 from ..errors import InputError, did_you_mean, some_of
+from .annotations import Legend, read_annotated, recognise
 from .folders import METADATA, read_folder
 from .index import Index, Sample, Split, loosely, split_named
 from .limits import check_class_count
@@ -20,21 +21,26 @@ DEMO = "demo"
 _NAMES_THAT_SAY_NOTHING = ("labels", "annotations", "data", "index")
 
 
-def read_index(data: str | os.PathLike) -> Index:
-    """Describe class folders, `metadata.csv` folders, a CSV or the demo; refuse what is ambiguous."""
+def read_index(data: str | os.PathLike, task: str | None = None, legend: Legend | None = None) -> Index:
+    """Describe class folders, `metadata.csv` folders, a CSV, boxes, masks or the demo; refuse what is ambiguous.
+
+    Without a `task`, the layout decides. `legend` says what masks mean where the data does not.
+    """
     if data == DEMO:
         from .demo import demo_folder  # imports NumPy and Pillow
 
         if Path(DEMO).exists():
             note(f"Using trickbag's own demo data. For the folder here, write ./{DEMO}.")
-        return _folder_index(demo_folder(), DEMO)
+        return _folder_index(demo_folder(), DEMO, task)
 
-    is_folder = _is_folder(data)
+    names_a_folder = is_folder(data)
     path = Path(data).expanduser().absolute()
     # The last part stays unresolved: a link gives the data its name, and a CSV the base of its paths.
     path = path.resolve() if path.name == ".." else path.parent.resolve() / path.name
-    if is_folder:
-        return _folder_index(path, _name_for(path, path.name))
+    if names_a_folder:
+        return _folder_index(path, _name_for(path, path.name), task, legend)
+    if task not in (None, "classify") or path.suffix.lower() in (".json", ".xml"):
+        raise InputError(f"{os.fspath(data)} is a file. For boxes or masks, give the folder with them and the images.")
     if path.name.lower() == METADATA:
         return _folder_index(path.parent, _name_for(path.parent, path.parent.name))
     if path.suffix.lower() not in (*TABLE_EXTENSIONS, ".txt"):
@@ -51,7 +57,7 @@ def find_images(paths: Iterable[str | os.PathLike]) -> list[str]:
     found: list[str] = []
     for path in given:
         expanded = os.path.expanduser(path)  # noqa: PTH111 (Path would respell "./a.jpg")
-        if not _is_folder(path):
+        if not is_folder(path):
             found.append(expanded)
         elif images := scan(expanded).all_images():
             found.extend(image.path for image in images)
@@ -62,7 +68,7 @@ def find_images(paths: Iterable[str | os.PathLike]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _is_folder(given: str | os.PathLike) -> bool:
+def is_folder(given: str | os.PathLike) -> bool:
     """Whether the path is a folder or a file; an error if it is neither."""
     text = os.fspath(given)
     if not text:
@@ -85,8 +91,10 @@ def _name_for(path: Path, name: str) -> str:
     return name or "data"
 
 
-def _folder_index(path: Path, name: str) -> Index:
+def _folder_index(path: Path, name: str, task: str | None = "classify", legend: Legend | None = None) -> Index:
     tree = scan(path)
+    if (task := task or recognise(tree)) != "classify":
+        return read_annotated(tree, name, task, legend)
     samples = read_folder(tree)
     others = tree.all_other_files()
     used = {sample.path for sample in samples} if others else set()

@@ -60,6 +60,10 @@ class Preprocess:
         longest = _LONGEST_OVERHANG * min(ratios)
         return self.size[0] * min(ratios[0], longest), self.size[1] * min(ratios[1], longest)
 
+    def placement(self, shape: tuple[int, int]) -> np.ndarray:
+        """The top, left, height and width of a padded or squashed image of `shape`, in shares of its view."""
+        return np.divide(_within(shape, self.size), self.size * 2) if self.resize == "pad" else np.array([0.0, 0, 1, 1])
+
     def _fit(self, image: Image.Image, size: tuple[int, int]) -> np.ndarray:
         whole = image.height, image.width
         ratios = image.height / size[0], image.width / size[1]
@@ -68,8 +72,7 @@ class Preprocess:
         if self.resize == "crop":
             scale = min(ratios) * self.crop_fraction
             return _cut_centre(image, (size[0] * scale, size[1] * scale), size)
-        height, width = _scaled(whole, 1 / max(ratios))
-        top, left = (size[0] - height) // 2, (size[1] - width) // 2
+        top, left, height, width = _within(whole, size)
         padded = np.full((*size, 3), PAD_COLOR, dtype=np.uint8)
         padded[top : top + height, left : left + width] = _cut_centre(image, whole, (height, width))
         return padded
@@ -88,11 +91,16 @@ class Preprocess:
             pixels = self.view(decoded.image) if zoom is None else self.training_source(decoded.image, zoom)
             return Picture(pixels, decoded.digest, decoded.levels)
 
-        return _map_in_threads(read_one, sources)
+        return map_in_threads(read_one, sources)
 
 
 def _scaled(size: tuple[float, float], scale: float) -> tuple[int, int]:
     return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+
+
+def _within(shape: tuple[int, int], size: tuple[int, int]) -> tuple[int, int, int, int]:
+    height, width = _scaled(shape, 1 / max(shape[0] / size[0], shape[1] / size[1]))
+    return (size[0] - height) // 2, (size[1] - width) // 2, height, width
 
 
 def _cut_centre(image: Image.Image, cut: tuple[float, float], size: tuple[int, int]) -> np.ndarray:
@@ -101,7 +109,7 @@ def _cut_centre(image: Image.Image, cut: tuple[float, float], size: tuple[int, i
     return np.asarray(image.resize((size[1], size[0]), Image.Resampling.BILINEAR, box))
 
 
-def _map_in_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
+def map_in_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
     """Pillow releases the interpreter lock, and threads need no shared memory or start method.
 
     Only a few chunks run ahead of the reader, so memory does not grow with the number of images.

@@ -14,9 +14,15 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..models.blueprint import Normalize
 from ..runs.run import Run
-from .runtime import CARD_KEY, INPUT, OUTPUT, SEEN_KEY
+from .detector_graph import FixedDetector
+from .runtime import CARD_KEY, INPUT, SEEN_KEY
 
 _OPSET = 18
+_OUTPUTS = {
+    "classify": ("logits", "one for each of its classes; their softmax is calibrated"),
+    "detect": ("boxes", "rows of left, top, right, bottom, score and class, in the input's pixels; spare rows are 0"),
+    "segment": ("logits", "a coarse map for each of its classes; enlarge them bilinearly, and take the greatest"),
+}
 
 
 class _WithPreprocessing(nn.Module):
@@ -33,16 +39,18 @@ class _WithPreprocessing(nn.Module):
 
 
 def to_onnx(run: Run, network: nn.Module) -> onnx.ModelProto:
-    """From float (batch, 3, height, width) between 0 and 1 to calibrated logits."""
-    example = torch.zeros(2, 3, *run.card.preprocess.size)  # An axis of size 1 would be fixed.
+    """From float (batch, 3, height, width) between 0 and 1 to what `Run.forward` gives."""
+    (output, meaning), size, detects = _OUTPUTS[run.card.task], run.card.preprocess.size, run.card.task == "detect"
+    network = FixedDetector(network, size) if detects else network
+    example = torch.zeros(1 if detects else 2, 3, *size)  # An axis of size 1 is fixed.
     try:
         with quietly():
             program = torch.onnx.export(
                 _WithPreprocessing(run, network).eval(),
                 (example,),
                 input_names=[INPUT],
-                output_names=[OUTPUT],
-                dynamic_shapes=({0: "batch"},),
+                output_names=[output],
+                dynamic_shapes=None if detects else ({0: "batch"},),
                 opset_version=_OPSET,
                 verbose=False,
             )
@@ -55,8 +63,7 @@ def to_onnx(run: Run, network: nn.Module) -> onnx.ModelProto:
     card = run.card.to_json() | {"form": "fused", "network": run.blueprint.name}
     onnx.helper.set_model_props(model, {CARD_KEY: json.dumps(card), SEEN_KEY: json.dumps(run.seen.to_json())})
     model.doc_string = (
-        f"{INPUT}: upright RGB from 0 to 1, resized as the metadata's '{CARD_KEY}' entry says. "
-        f"{OUTPUT}: one for each of its classes; their softmax is calibrated."
+        f"{INPUT}: upright RGB from 0 to 1, resized as the metadata's '{CARD_KEY}' entry says. {output}: {meaning}."
     )
     return model
 

@@ -11,7 +11,7 @@ from ..console import note, progress
 from .equalize import equalize
 from .graph import quietly
 from .rounding import round_carefully
-from .runtime import OnnxClassifier, feed
+from .runtime import OnnxModel, feed
 
 _WEIGHTED = ("Conv", "Gemm", "MatMul")
 _PASSED_THROUGH = ("Relu", "Clip", "MaxPool", "AveragePool", "GlobalAveragePool", "Concat")
@@ -53,14 +53,14 @@ def int8_attempts(source: Path, target: Path, views: np.ndarray) -> Iterator[int
     yield 0
 
     few = views[:_IMAGES_FOR_SENSITIVITY]
-    expected = OnnxClassifier(source).forward(few)
+    expected = OnnxModel(source).forward(few)
     size = -(-len(layers) // _MOST_GROUPS)
     groups = [layers[at : at + size] for at in range(0, len(layers), size)]
     errors = []
     with progress("Finding the sensitive layers") as update:
         for group in groups:
             write(group, few)
-            errors.append(np.square(OnnxClassifier(target).forward(few) - expected).mean())
+            errors.append(np.square(OnnxModel(target).forward(few) - expected).mean())
             update(len(errors) / len(groups))
     most_robust_first = [groups[place] for place in np.argsort(errors)]
     for kept in sorted({1, 2, 4, 8, len(groups) // 2} & set(range(1, len(groups) // 2 + 1))):

@@ -9,15 +9,15 @@ import onnxruntime
 
 from ..errors import InputError
 from ..runs.card import Card, Seen
-from ..runs.classifier import Classifier
 from ..runs.folder import reading
+from ..runs.predictor import Predictor
 
-INPUT, OUTPUT = "images", "logits"
+INPUT = "images"
 CARD_KEY, SEEN_KEY = "trickbag", "trickbag.seen"
 _ERRORS_ONLY = 3
 
 
-class OnnxClassifier(Classifier):
+class OnnxModel(Predictor):
     def __init__(self, path: Path, device: str = "auto") -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _ERRORS_ONLY
@@ -32,7 +32,7 @@ class OnnxClassifier(Classifier):
             self.card = Card.from_json(json.loads(self._metadata[CARD_KEY]), str(path))
 
     def __repr__(self) -> str:
-        return f"OnnxClassifier({str(self.path)!r}: {len(self.classes)} classes)"
+        return f"OnnxModel({str(self.path)!r}: {len(self.classes)} classes)"
 
     @cached_property
     def seen(self) -> Seen:
@@ -40,7 +40,8 @@ class OnnxClassifier(Classifier):
             return Seen.from_json(json.loads(self._metadata[SEEN_KEY]))
 
     def forward(self, views: np.ndarray) -> np.ndarray:
-        return self.session.run([OUTPUT], feed(views))[0]
+        batches = views[:, None] if self.card.task == "detect" else [views]  # A detector's file takes one image.
+        return np.concatenate([self.session.run(None, feed(batch))[0] for batch in batches])
 
 
 def feed(views: np.ndarray) -> dict[str, np.ndarray]:

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..reparam import ReparamError, expand
 from .anatomy import shrink_stem
+from .backbone import Backbone
 from .factory import create_model, timm_name
+from .head import Head
 
 
 @dataclass(frozen=True)
@@ -18,18 +20,20 @@ class Blueprint:
     std: tuple[float, ...]
     small_stem: bool = False
     reparam: str = "none"
+    head: Head | None = None  # With one, the named network is its backbone.
 
     @property
     def architecture(self) -> str:
         """timm's name for it; for a network that timm would build wrongly, a name that timm refuses."""
-        plain = timm_name(self.name) if not self.small_stem and self.reparam == "none" else None
+        plain = timm_name(self.name) if not self.small_stem and self.reparam == "none" and not self.head else None
         return plain.partition(".")[0] if plain else f"trickbag_{self.name.partition('.')[0]}"
 
     def build(self, num_classes: int, size: tuple[int, int], **arguments: Any) -> nn.Module:
         model = create_model(self.name, num_classes, size=size, **arguments)
         if self.small_stem:
             shrink_stem(model)
-        return add_branches(model, self.reparam)
+        model = add_branches(model, self.reparam)
+        return self.head.attach(Backbone(model, size), num_classes, size) if self.head else model
 
 
 def add_branches(model: nn.Module, style: str, *, fresh: bool = False) -> nn.Module:

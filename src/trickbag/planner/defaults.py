@@ -25,8 +25,9 @@ _EPOCHS_THAT_REPAY_AUGMENTATION = 8
 _EPOCHS_OF_A_WHOLE_FINE_TUNING = 12
 
 
-def most_useful_epochs(pretrained: bool) -> float:
-    return 30.0 if pretrained else 200.0
+def most_useful_epochs(pretrained: bool, task: str = "classify") -> float:
+    """An image's boxes or pixels have more to teach than its one label, and an epoch shows only crops of them."""
+    return 300.0 if task != "classify" else 30.0 if pretrained else 200.0
 
 
 def has_own_size(name: str) -> bool:

@@ -23,11 +23,11 @@ _SMALL_STEM_BELOW = 64
 def build_network(
     choices: Choices, name: str, start: Start | None, classes: list[str]
 ) -> tuple[nn.Module, Blueprint, int]:
-    """The network, its blueprint, and how many classes have a trained row in its head."""
+    """The network, its blueprint, and how many classes have a trained row in its head. A backbone has no classes."""
     known = traits(name)
     blueprint = start.blueprint if start and start.blueprint else Blueprint(name, known.mean, known.std)
     torch.manual_seed(torch_seed(choices["seed"], "weights"))
-    model = _create(choices, name, len(classes), download=choices["pretrained"] and start is None)
+    model = _create(choices, name, max(2, len(classes)), download=choices["pretrained"] and start is None)
 
     if blueprint.small_stem:
         choices.force("small_stem", True, "the weights were trained with it", overridden_by="model")

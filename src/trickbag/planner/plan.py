@@ -20,7 +20,7 @@ from . import constraints, defaults
 from .budget import Budget, make_budget
 from .network import build_network
 from .start import Start, local_start
-from .survey import survey
+from .survey import Survey, survey
 
 _BYTES_AN_ACTIVATION = 14  # With its norm's and its activation's copies, in float32.
 
@@ -35,10 +35,12 @@ class Plan:
 
 def plan(choices: Choices, index: Index, hardware: Hardware, deadline: Deadline | None) -> Plan:
     """Settle all but what `fit_to_image_count` does, which needs the images decoded."""
-    if has_validation(index):
-        choices.force("val_fraction", None, "the data has its own validation split", overridden_by=DATA)
-    data = survey(index, choices["val_fraction"] or 0)
+    for option in ("backbone", "head_width", "output_stride"):
+        choices.force(option, None, "it is for detection and segmentation", overridden_by=DATA)
+    data = settle_survey(choices, index)
     start = local_start(choices)
+    if start and start.blueprint and start.blueprint.head:
+        raise InputError(f"{start.path} was trained to {start.blueprint.head.task}. Start from a classifier.")
     constraints.settle_machine(choices, hardware)
     budget = make_budget(data, hardware, choices, deadline)
     name = _settle_model_and_size(choices, start, budget)
@@ -68,6 +70,12 @@ def plan(choices: Choices, index: Index, hardware: Hardware, deadline: Deadline 
     constraints.settle_compilation(choices, budget, cost)
     constraints.settle_feature_cache(choices, model, cost, data, hardware)
     return Plan(model, blueprint, cost, start)
+
+
+def settle_survey(choices: Choices, index: Index) -> Survey:
+    if has_validation(index):
+        choices.force("val_fraction", None, "the data has its own validation split", overridden_by=DATA)
+    return survey(index, choices["val_fraction"] or 0)
 
 
 def fit_to_image_count(choices: Choices, planned: Plan, images: int, hardware: Hardware) -> None:
@@ -103,21 +111,13 @@ def fit_to_image_count(choices: Choices, planned: Plan, images: int, hardware: H
             choices.force("lr", float(f"{lr:.2g}"), "it is a rate for SGD")
 
 
-def _settle_model_and_size(choices: Choices, start: Start | None, budget: Budget) -> str:
-    """Returns the network's name, which for a run folder is not the value of --model."""
+def settle_start(choices: Choices, start: Start | None, name: str | None, option: str = "model") -> None:
+    """Whether the network that `option` names is pretrained, and what follows from that."""
     if start:
-        source = "model" if start.path.is_dir() else "weights"
+        source = option if start.path.is_dir() else "weights"
         choices.force("pretrained", True, f"the run starts from {start.path}", overridden_by=source)
-    if start and start.blueprint and start.card:
-        if start.path.is_file() and choices["model"].partition(".")[0] != start.blueprint.name.partition(".")[0]:
-            choices.force("model", start.blueprint.name, f"{start.path} holds a {start.blueprint.name}")
-        name: str | None = start.blueprint.name
-        inherited = start.card.preprocess
-        choices.suggest(size=inherited.size)
-        if not choices.given.keys() & {"crop", "crop_fraction"}:
-            choices.suggest(resize=inherited.resize)
-    else:
-        name = choices["model"] or (defaults.pretrained_model(choices, budget) if choices["pretrained"] else None)
+    if name and start and start.path.is_file() and (choices[option] or "").partition(".")[0] != name.partition(".")[0]:
+        choices.force(option, name, f"{start.path} holds a {name}")
     if name and choices["pretrained"] and not traits(name).pretrained and not start:
         choices.force("pretrained", False, f"{name} has no pretrained weights", overridden_by="model")
         choices.notes.append(f"{name} has no pretrained weights, so it is trained from scratch.")
@@ -128,6 +128,19 @@ def _settle_model_and_size(choices: Choices, start: Start | None, budget: Budget
     else:
         for option, untrained in (("freeze", 0), ("fit_head", False)):
             choices.force(option, untrained, "the network is not pretrained", overridden_by="pretrained")
+
+
+def _settle_model_and_size(choices: Choices, start: Start | None, budget: Budget) -> str:
+    """Returns the network's name, which for a run folder is not the value of --model."""
+    if start and start.blueprint and start.card:
+        name: str | None = start.blueprint.name
+        inherited = start.card.preprocess
+        choices.suggest(size=inherited.size)
+        if not choices.given.keys() & {"crop", "crop_fraction"}:
+            choices.suggest(resize=inherited.resize)
+    else:
+        name = choices["model"] or (defaults.pretrained_model(choices, budget) if choices["pretrained"] else None)
+    settle_start(choices, start, name)
     if name and "size" in choices.preset.keys() - choices.given.keys() and defaults.has_own_size(name):
         choices.force("size", traits(name).size, f"{name} is made for another size")
     defaults.suggest_size(choices, name, budget)

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from ..errors import InputError, some_of
 from ..models.anatomy import head_keys
 from ..models.blueprint import Blueprint
+from ..models.head import BACKBONE
 from ..recipe import Choices
+from ..recipe.options import PATHS
 from ..runs.card import Card
 from ..runs.config import read_config, read_weights
 from ..runs.folder import CONFIG, WEIGHTS
@@ -28,6 +30,9 @@ class Start:
         state, head = model.state_dict(), head_keys(model)
         body = {key: tensor for key, tensor in self.tensors.items() if key not in head}
         needed = {key for key in state if key not in head and not key.endswith("num_batches_tracked")}
+        if self.blueprint and self.blueprint.head:  # It has the network only up to its last stage.
+            body = {key.removeprefix(BACKBONE): tensor for key, tensor in body.items() if key.startswith(BACKBONE)}
+            needed &= body.keys()
         unfit = sorted(needed - body.keys()) or [
             key for key in body if key not in state or state[key].shape != body[key].shape
         ]
@@ -44,21 +49,21 @@ class Start:
         return len(kept)
 
 
-def local_start(choices: Choices) -> Start | None:
-    """Open what --model or --weights points to, and make those paths absolute for the saved recipe."""
-    for name in ("model", "weights", "teacher"):
+def local_start(choices: Choices, option: str = "model") -> Start | None:
+    """Open what `option` or --weights points to, and make those paths absolute for the saved recipe."""
+    for name in PATHS:
         if str(choices[name]).lower().endswith(".onnx"):
             raise InputError(
                 f"{choices[name]} is an exported model, which is fused and cannot be used in training. "
                 f"Give the run folder that it came from: its {WEIGHTS} has the trainable weights."
             )
-    model = Path(choices["model"]).expanduser()
+    model = Path(choices[option] or "").expanduser()
     if model.suffix == ".safetensors":
-        raise InputError(f"--model takes a name or a run folder. Give this file as --weights {model}.")
+        raise InputError(f"--{option} takes a name or a run folder. Give this file as --weights {model}.")
     # A bare word is a network's name, unless a run lies under it.
-    if ((model / CONFIG).is_file() and model.name) or (model.is_dir() and choices["model"] != model.name):
-        choices.force("weights", None, "--model is a run folder, which has its own weights", overridden_by="model")
-        choices.values["model"] = str(model.resolve())
+    if ((model / CONFIG).is_file() and model.name) or (model.is_dir() and (choices[option] or "") != model.name):
+        choices.force("weights", None, f"--{option} is a run folder, which has its own weights", overridden_by=option)
+        choices.values[option] = str(model.resolve())
         described = read_config(model)
         return Start(model.resolve(), read_weights(model / WEIGHTS)[0], *described)
     if not choices["weights"]:
@@ -68,6 +73,6 @@ def local_start(choices: Choices) -> Start | None:
         raise InputError(f"--weights needs an existing .safetensors file, and {path} is not one. Pickles are not read.")
     choices.values["weights"] = str(path.resolve())
     tensors, header = read_weights(path)
-    if header is None and "model" not in choices.given:
-        raise InputError(f"{path} does not say which network it belongs to. Name it with --model.")
+    if header is None and option not in choices.given:
+        raise InputError(f"{path} does not say which network it belongs to. Name it with --{option}.")
     return Start(path.resolve(), tensors, *header or (None, None))

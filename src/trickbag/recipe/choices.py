@@ -60,7 +60,8 @@ class Choices:
         """
         if name in self.values and self.values[name] != value:
             wanted = spell(name, self.values[name])
-            if name in self.options or (name in self.given and overridden_by not in {*self.options, DATA}):
+            overriding = {*self.options, DATA, *(["model"] if "backbone" in self.options else [])}
+            if name in self.options or (name in self.given and overridden_by not in overriding):
                 raise InputError(f"{wanted} cannot apply: {because}.")
             if name in self.preset or name in self.given:
                 self.notes.append(f"Left out the recipe's {wanted}: {because}.")

@@ -9,7 +9,7 @@ import tomli_w
 
 from ..errors import InputError
 from ..formats import VERSION, check_version
-from .options import Recipe, parse_option
+from .options import NAME_OR_RUN, PATHS, Recipe, parse_option
 
 
 def read_recipe(path: Path) -> dict[str, Any]:
@@ -38,9 +38,9 @@ def _options(table: dict[str, Any], path: Path) -> dict[str, Any]:
             options[name] = parse_option(name, value)
     if not options:
         raise InputError("the file sets no option.")
-    for name in options.keys() & {"model", "weights", "teacher"}:
+    for name in options.keys() & PATHS:
         beside = path.parent / Path(options[name]).expanduser()
-        if name != "model" or (beside / "config.json").exists():
+        if name not in NAME_OR_RUN or (beside / "config.json").exists():
             options[name] = str(beside)
     return options
 

@@ -28,7 +28,19 @@ class Recipe:
     The values written here are plain training with no trick. A run's defaults come from the planner.
     """
 
-    model: str = _option("", NETWORK, text("NAME|RUN"), "A network's name, or a run folder to start from.")
+    task: str = _option(
+        "classify", NETWORK, choice("classify", "detect", "segment"), "By default, what the data's layout shows."
+    )
+    model: str | None = _option("", NETWORK, text("NAME|RUN"), "A network's name, or a run folder to start from.")
+    backbone: str | None = _option(
+        None, NETWORK, text("NAME|RUN"), "The network under a detector or a segmenter: a name, or any run folder."
+    )
+    head_width: int | None = _option(
+        None, NETWORK, whole(8, 1024), "The channels of a detector's or a segmenter's pyramid and head."
+    )
+    output_stride: int | None = _option(
+        None, NETWORK, whole(4, 64), "Dilate a segmenter's backbone to this stride: 8 as in the paper, 16, or 32."
+    )
     weights: str | None = _option(None, NETWORK, text("FILE"), "A .safetensors file to start from.")
     pretrained: bool = _option(True, NETWORK, SWITCH, "Start from trained weights.")
     small_stem: bool = _option(False, NETWORK, SWITCH, "Downsample once less, for small images.")
@@ -124,6 +136,8 @@ class Recipe:
 
 
 OPTIONS: dict[str, Option] = {entry.name: entry.metadata["option"] for entry in fields(Recipe)}
+NAME_OR_RUN = ("model", "backbone")
+PATHS = (*NAME_OR_RUN, "weights", "teacher")
 MAY_CHANGE = ("device", "accumulate", "checkpoint_every")  # When a run is resumed, perhaps on another machine.
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..data.annotations import Legend
 from ..data.index import Index
 from ..data.preprocess import Preprocess
 from ..formats import VERSION, check_version
@@ -20,17 +21,21 @@ class Card:
     classes: list[str]
     preprocess: Preprocess
     temperature: float = 1.0
+    task: str = "classify"
+    legend: Legend | None = None  # How the training masks painted each class.
 
     def to_json(self) -> dict[str, Any]:
         fields = {"classes": self.classes, **asdict(self.preprocess), "temperature": self.temperature}
-        return {"format_version": VERSION, **fields}
+        legend = {"legend": self.legend.meanings} if self.legend else {}
+        return {"format_version": VERSION, "task": self.task, **fields, **legend}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], what: str) -> "Card":
         check_version(stored["format_version"], what)
         levels = stored["levels"] and tuple(stored["levels"])
         preprocess = Preprocess(tuple(stored["size"]), stored["resize"], stored["crop_fraction"], levels)
-        return cls(stored["classes"], preprocess, stored["temperature"])
+        legend = Legend(tuple(map(tuple, stored["legend"]))) if "legend" in stored else None
+        return cls(stored["classes"], preprocess, stored["temperature"], stored.get("task", "classify"), legend)
 
 
 class Fingerprints(Set[bytes]):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..models.blueprint import Blueprint
 from ..models.factory import timm_arguments, timm_name
+from ..models.head import Head
 from .card import Card
 from .claim import is_unfinished
 from .folder import CONFIG, STUDY, WEIGHTS, reading, replacing, write_json
@@ -21,7 +22,8 @@ _TIMM_CROP_MODES = {"crop": "center", "squash": "squash", "pad": "border"}
 
 
 def save_model(folder: Path, model: nn.Module, blueprint: Blueprint, card: Card) -> None:
-    ours = card.to_json() | {"form": "trainable", "network": asdict(blueprint)}
+    network = {name: value for name, value in asdict(blueprint).items() if value is not None}
+    ours = card.to_json() | {"form": "trainable", "network": network}
     tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in model.state_dict().items()}
     with replacing(folder / WEIGHTS) as partial:
         # The header repeats our part of the config, so that the file alone can start a run.
@@ -71,4 +73,5 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], tuple[Blueprint, Card] 
 
 def _parse(ours: dict[str, Any], source: Path) -> tuple[Blueprint, Card]:
     card = Card.from_json(ours, str(source))
-    return Blueprint(**ours["network"]), card
+    head = ours["network"].get("head")
+    return Blueprint(**ours["network"] | {"head": head and Head.from_json(head)}), card

@@ -10,23 +10,19 @@ from ..data.dataset import has_validation, report_unreadable, training_pool
 from ..data.decode import Unreadable
 from ..data.index import Index, Sample, split_named
 from ..errors import InputError, some_of
-from .card import data_identity, fingerprint
-from .classifier import Classifier
-from .metrics import scores
+from .card import Fingerprints, data_identity, fingerprint
+from .judges import judge_for
+from .predictor import Predictor
 
 
-def score(model: Classifier, index: Index, split: str | None = None) -> dict[str, Any]:
+def score(model: Predictor, index: Index, split: str | None = None) -> dict[str, Any]:
     name = (split_named(split) or split.lower()) if split else _default_split(model, index)
     if name not in ("train", "val", "test", "all"):
         raise InputError(f"--split must be train, val, test or all, not {split!r}.")
     samples, wanted = _select(model, index, name)
-    numbers = {label: number for number, label in enumerate(model.classes)}
-    if strangers := sorted({sample.label for sample in samples} - numbers.keys()):
-        raise InputError(
-            f"The model does not know the class {some_of(strangers)}. Its classes are {some_of(model.classes, 10)}."
-        )
+    refuse_unknown_classes(model, samples)
 
-    labels: list[int] = []
+    scored: list[Sample] = []
     digests: list[bytes] = []
     unreadable: list[str] = []
 
@@ -36,18 +32,20 @@ def score(model: Classifier, index: Index, split: str | None = None) -> dict[str
             if isinstance(picture, Unreadable):
                 unreadable.append(str(picture))
             elif wanted is None or fingerprint(picture.digest) in wanted:
-                labels.append(numbers[sample.label])
+                scored.append(sample)
                 digests.append(picture.digest)
                 yield picture.pixels
 
-    logits = model.logits(views(), min(len(samples), len(wanted or samples)), "Scoring")
+    judge = judge_for(model.card, index)
+    outputs = model.outputs(views(), min(len(samples), len(wanted or samples)), "Scoring")
+    findings = [judge.finding(output, scored[at]) for at, output in enumerate(outputs)]
     report_unreadable(unreadable)
     if not split and wanted and not wanted <= {*map(fingerprint, digests)}:
         note("These files have the names of the run's own, but other pictures: scoring them all.")
         return score(model, index, "test" if _has_test(index) else "all")
-    if not labels:
+    if not scored:
         raise InputError(f"{index.root} has no readable image in a {name} split. --split all scores every image.")
-    return scores(logits, np.array(labels)) | {
+    return judge.scores(findings) | {
         "split": name,
         "trained_on": model.seen.count_trained(digests),
         "unreadable": len(unreadable),
@@ -55,7 +53,14 @@ def score(model: Classifier, index: Index, split: str | None = None) -> dict[str
     }
 
 
-def _default_split(model: Classifier, index: Index) -> str:
+def refuse_unknown_classes(model: Predictor, samples: list[Sample]) -> None:
+    if strangers := sorted({label for sample in samples for label in sample.labels} - {*model.classes}):
+        raise InputError(
+            f"The model does not know the class {some_of(strangers)}. Its classes are {some_of(model.classes, 10)}."
+        )
+
+
+def _default_split(model: Predictor, index: Index) -> str:
     if has_validation(index) or data_identity(index) == model.seen.data:
         return "val"
     return "test" if _has_test(index) else "all"
@@ -65,7 +70,7 @@ def _has_test(index: Index) -> bool:
     return any(sample.split == "test" for sample in index.samples)
 
 
-def _select(model: Classifier, index: Index, name: str) -> tuple[list[Sample], frozenset[bytes] | None]:
+def _select(model: Predictor, index: Index, name: str) -> tuple[list[Sample], Fingerprints | None]:
     """The files to read and, where the split is the run's own, the pictures among them that belong to it."""
     if name == "all":
         return index.samples, None

@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import InputError
 from ..formats import VERSION, check_version
 from ..recipe import Choices, flag, read_recipe
-from ..recipe.options import MAY_CHANGE, parse_option, spell
+from ..recipe.options import MAY_CHANGE, NAME_OR_RUN, PATHS, parse_option, spell
 from .folder import RECIPE, REQUEST, reading, write_json
 
 _STUDIED = ("tricks", "vary", "ladder")  # Not the seeds: a study can be given more.
@@ -83,6 +83,6 @@ def parsed(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _anchored(values: dict[str, Any]) -> dict[str, Any]:
     """With absolute paths, since the run may be resumed from another folder."""
-    paths = {name: Path(values[name]).expanduser() for name in values.keys() & {"model", "weights", "teacher"}}
-    is_local = {name: name != "model" or (path / "config.json").exists() for name, path in paths.items()}
+    paths = {name: Path(values[name]).expanduser() for name in values.keys() & PATHS}
+    is_local = {name: name not in NAME_OR_RUN or (path / "config.json").exists() for name, path in paths.items()}
     return values | {name: str(path.resolve()) for name, path in paths.items() if is_local[name]}

@@ -1,5 +1,6 @@
 """A finished run, opened."""
 
+import copy
 import json
 from functools import cached_property
 from pathlib import Path
@@ -19,9 +20,9 @@ from ..recipe import Recipe, read_recipe
 from ..reparam import ReparamError, fuse
 from ..tricks import winograd
 from .card import Card, Seen
-from .classifier import Classifier
 from .config import read_config, read_weights
 from .folder import METRICS, RECIPE, SPLIT, WEIGHTS, reading
+from .predictor import Predictor
 
 _PIXELS_A_GPU_BATCH = 6_000_000
 _FEWEST_IMAGES_TO_FUSE_FOR = 32
@@ -29,8 +30,8 @@ _MULTIPLY_ADDS_A_SECOND = 7e10  # Of two CPU cores.
 _SECONDS_TO_TRACE_A_LAYER = 0.03
 
 
-class Run(Classifier):
-    """`model` is the network in eval mode. It takes normalised images and gives logits before calibration."""
+class Run(Predictor):
+    """`model` is the network in eval mode. It takes normalised images and gives logits before calibration, or boxes."""
 
     def __init__(self, path: Path, model: nn.Module, blueprint: Blueprint, card: Card) -> None:
         self.path, self.model, self.blueprint, self.card = path, model, blueprint, card
@@ -74,10 +75,18 @@ class Run(Classifier):
     def seen(self) -> Seen:
         return read_seen(self.path)
 
+    @property
+    def data_folders(self) -> list[Path]:
+        return [Path(self.split["root"])] if (self.path / SPLIT).exists() else []
+
     def fused(self) -> nn.Module:
         """A copy of the network with its linear stretches merged; the network itself if it cannot be traced."""
+        example = torch.zeros(2, 3, *self.card.preprocess.size, device=self.device)
         try:
-            return fuse(self.model, torch.zeros(2, 3, *self.card.preprocess.size, device=self.device))
+            if self.card.task != "detect":
+                return fuse(self.model, example)
+            backbone = self.model.get_submodule("backbone")  # The rest depends on the boxes, and cannot be traced.
+            return copy.deepcopy(self.model, {id(backbone): fuse(backbone, example)})
         except ReparamError as error:
             note(f"The network stays unfused. {error}")
             return self.model

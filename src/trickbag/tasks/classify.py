@@ -19,7 +19,7 @@ from ..models.anatomy import first_convs, heads, stages
 from ..models.blueprint import Blueprint, Normalize
 from ..randomness import stream
 from ..recipe import Recipe
-from ..runs.classifier import CPU_PIXELS_A_BATCH
+from ..runs.predictor import CPU_PIXELS_A_BATCH
 from .compiled import EAGER_STEPS, Compiled
 from .teacher import Teacher
 

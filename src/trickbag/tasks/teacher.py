@@ -30,7 +30,7 @@ class Teacher:
     def top1(self, val: Split) -> float:
         """Its own score on the student's validation images."""
         store = cached([sample.path for sample in val.samples], self.run.card.preprocess, None, "Caching val images")
-        logits = self.run.logits(map(store.image, range(len(val))), len(val), "Scoring the teacher")
+        logits = self.run.logits(store.images(range(len(val))), len(val), "Scoring the teacher")
         return scores(logits[:, self.columns], val.labels(self.classes))["top1"]
 
     @torch.no_grad()

@@ -10,6 +10,7 @@ from ..recipe import OPTIONS, Choices, Recipe
 from ..recipe.options import MACHINE, spell
 from .pace import step_count
 
+_HEADS = {"classify": "", "detect": "detection by Faster R-CNN on ", "segment": "segmentation by an FCN on "}
 _ALWAYS_SHOWN = {"size", "resize", "epochs", "batch_size", "optimizer", "lr", "schedule"}
 
 
@@ -18,20 +19,20 @@ def announce(choices: Choices, data: Dataset, planned: Plan) -> None:
     counts = f"{len(data.train):,} training, {len(data.val):,} validation"
     counts += " (held out)" if recipe.val_fraction else ""
     counts += f", {len(data.test):,} test" if len(data.test) else ""
-    note(f"Data: {len(data.classes):,} classes; {counts} images.")
-    for text in (*brief(data), *choices.notes):
+    note(f"Data: {len(data.classes):,} class{'es' * (len(data.classes) > 1)}; {counts} images.")
+    for text in (*(brief(data) if recipe.task == "classify" else ()), *choices.notes):
         note(text)
 
     parameters = sum(parameter.numel() for parameter in planned.model.parameters())
     origin = "pretrained" if recipe.pretrained else "from scratch"
     length = f"about {recipe.epochs:.1f} epochs" if recipe.time else f"{step_count(recipe, len(data.train)):,} steps"
     note(
-        f"Plan: {planned.blueprint.name} ({parameters / 1e6:.1f} M parameters, {origin}), "
+        f"Plan: {_HEADS[recipe.task]}{planned.blueprint.name} ({parameters / 1e6:.1f} M parameters, {origin}), "
         f"{length} on {recipe.device} in {recipe.precision}."
     )
 
     plain = asdict(Recipe())
-    hidden = {*choices.given, "model", "pretrained", *(["epochs"] if recipe.time else [])}
+    hidden = {*choices.given, "task", "model", "backbone", "pretrained", *(["epochs"] if recipe.time else [])}
     chosen = [
         spell(name, value)
         for name, value in asdict(recipe).items()

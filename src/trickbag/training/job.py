@@ -24,6 +24,7 @@ from ..runs.request import parsed, refuse_changed_recipe_file
 from ..team import ALONE, Team
 from .checkpoint import Checkpoints, State, read_checkpoint
 from .classification import Classification
+from .dense import DenseWork
 from .history import History
 from .inventory import checksum, refuse_changed_data, write_inventory
 from .loop import Trainer
@@ -36,7 +37,7 @@ _FEWEST_STEPS = 5
 
 
 def make_work(choices: Choices, index: Index, hardware: Hardware, deadline: Deadline | None) -> Work:
-    return Classification(choices, index, hardware, deadline)
+    return (Classification if index.task == "classify" else DenseWork)(choices, index, hardware, deadline)
 
 
 def train_run(choices: Choices, index: Index, folder: Path, started: float, team: Team = ALONE) -> Any:
@@ -129,7 +130,9 @@ class Job:
             work.announce()
         if deadline:
             deadline = self._reserve_for_scoring(deadline, recipe)
-            most_steps = round(most_useful_epochs(recipe.pretrained) * work.image_count / recipe.batch_size)
+            most_steps = round(
+                most_useful_epochs(recipe.pretrained, recipe.task) * work.image_count / recipe.batch_size
+            )
             self.timed = TimedPace(recipe, deadline.end, most_steps, self.saved and self.saved.facts["pace"], self.team)
         task = work.task(replace(recipe, fit_head=False), None) if self.saved else work.task(recipe, deadline)
         saved, self.saved = self.saved, None  # Its tensors need not outlive their copies.

@@ -1,6 +1,6 @@
 """What a run needs from its kind of task. Checkpoints, time budgets, ranks and studies are the same for all."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -19,7 +19,7 @@ class Score:
     metrics: dict[str, Any]
     # For a study's intervals: values whose mean is the headline score, and which vary as it would on other images.
     # One for each validation image, or jackknife pseudo-values of blocks of them; in the same order in every run.
-    samples: list[float]
+    samples: Callable[[], list[float]]
     groups: list[str | None] | None = None  # Samples of one group are not independent.
 
 

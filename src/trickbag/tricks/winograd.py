@@ -116,7 +116,8 @@ def winograd_share(layer: nn.Module) -> float:
     if not isinstance(layer, nn.Conv2d) or type(layer).forward is not nn.Conv2d.forward:
         return 1.0
     shape = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups, layer.padding_mode
-    if shape != ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros"):
+    spread = (layer.dilation[0],) * 2
+    if shape != ((3, 3), (1, 1), spread, spread, 1, "zeros"):
         return 1.0
     # The transforms' cost grows with the channels, and the saving with their product.
     return min(1.0, 0.25 + 17 / layer.in_channels + 17 / layer.out_channels)
@@ -139,5 +140,17 @@ def _forward(conv: Any, images: Tensor) -> Tensor:
     repays = (torch.is_grad_enabled() and conv.weight.requires_grad) or winograd_share(conv) < 0.6
     if not (is_plain and repays and images.ndim == 4 and images[:, 0].numel() >= _FEWEST_PIXELS):
         return nn.Conv2d.forward(conv, images)
-    output = winograd_conv2d(images, conv.weight)
+    rate = conv.dilation[0]
+    output = winograd_conv2d(images, conv.weight) if rate == 1 else _dilated(images, conv.weight, rate)
     return output if conv.bias is None else output + conv.bias[:, None, None]
+
+
+def _dilated(images: Tensor, weight: Tensor, rate: int) -> Tensor:
+    """A dilated convolution is a plain one on each of the rate x rate interleaved grids."""
+    count, channels, height, width = images.shape
+    pixels = F.pad(images.permute(0, 2, 3, 1), (0, 0, 0, -width % rate, 0, -height % rate))
+    rows, columns = pixels.shape[1] // rate, pixels.shape[2] // rate
+    grids = pixels.reshape(count, rows, rate, columns, rate, channels).permute(0, 2, 4, 1, 3, 5).flatten(0, 2)
+    output = winograd_conv2d(grids.permute(0, 3, 1, 2), weight).unflatten(0, (count, rate, rate))
+    joined = output.permute(0, 4, 1, 5, 2, 3).reshape(count, rows * rate, columns * rate, -1)
+    return joined[:, :height, :width].contiguous().permute(0, 3, 1, 2)

@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ..console import progress
+from ..console import note, progress
 from ..data.dataset import report_unreadable
 from ..data.decode import Unreadable
 from ..data.layouts import find_images
 from ..data.preprocess import Source
 from ..errors import InputError
+from .answers import Answers
 from .card import Card, Seen
-from .metrics import softmax
 
 CPU_PIXELS_A_BATCH = 800_000  # Small batches stay in the CPU's cache, and are faster for it.
 
 
-class Classifier(ABC):
+class Predictor(ABC):
     path: Path
     card: Card
     pixels_a_batch = CPU_PIXELS_A_BATCH
@@ -32,58 +32,74 @@ class Classifier(ABC):
         return self.card.classes
 
     @property
+    def data_folders(self) -> list[Path]:
+        """Where the training data lay, if that is known."""
+        return []
+
+    @property
     @abstractmethod
     def seen(self) -> Seen: ...
 
     @abstractmethod
     def forward(self, views: np.ndarray) -> np.ndarray:
-        """Calibrated (N, K) logits for (N, height, width, 3) bytes."""
+        """For (N, height, width, 3) bytes: calibrated (N, K) logits, a detector's rows or a segmenter's maps."""
 
     def prepare_for(self, image_count: int) -> None:  # noqa: B027
         """A chance to do work that only a job of this size repays."""
 
-    def logits(self, views: Iterable[np.ndarray], count: int, title: str) -> np.ndarray:
-        rows = [np.zeros((0, len(self.classes)), dtype=np.float32)]
+    def outputs(self, views: Iterable[np.ndarray], count: int, title: str) -> Iterator[np.ndarray]:
+        """Each image's, made a batch at a time."""
         with progress(title) as update:
             for number, batch in enumerate(batched(views, self.card.preprocess.size, self.pixels_a_batch), 1):
-                rows.append(self.forward(batch))
+                yield from self.forward(batch)
                 update(number * len(batch) / count)
-        return np.concatenate(rows)
 
-    def predict(self, images: Source | Iterable[Source]) -> list[dict[str, Any]]:
-        """One {path, label, probability, probabilities} for each path, PIL image or array, in order.
+    def logits(self, views: Iterable[np.ndarray], count: int, title: str) -> np.ndarray:
+        return np.fromiter(self.outputs(views, count, title), np.dtype((np.float32, (len(self.classes),))))
+
+    def predict(
+        self,
+        images: Source | Iterable[Source],
+        *,
+        out: str | os.PathLike[str] | None = None,
+        draw: bool = False,
+        min_score: float | str | None = None,
+    ) -> list[dict[str, Any]]:
+        """One result for each path, PIL image or array, in order.
+
+        A classifier gives {path, label, probability, probabilities}; a detector {path, width, height, boxes}, with
+        those of `min_score` or more; a segmenter {path, width, height, shares, mask}. These two write pictures and
+        masks into `out`, or with `draw` into a new folder beside the model.
 
         A folder stands for the images in it, less the unreadable ones, which are named. An unreadable
         image that was asked for by itself is an error, so results always line up with a list of images.
         """
-        sources, asked_for = _expand(images)
+        sources, asked_for, folders = _expand(images)
+        answers = Answers(self.card, min_score)
+        if out is not None or (draw and self.card.task != "classify"):
+            answers.draw_into(out, self.path, [*folders, *self.data_folders])
         self.prepare_for(len(sources))
-        paths: list[str | None] = []
+        readable: list[Source] = []
         unreadable: list[str] = []
 
         def views() -> Iterator[np.ndarray]:
             for source, asked, picture in zip(sources, asked_for, self.card.preprocess.read(sources), strict=True):
                 if not isinstance(picture, Unreadable):
-                    paths.append(source if isinstance(source, str) else None)
+                    readable.append(source)
                     yield picture.pixels
                 elif asked:
                     raise picture
                 else:
                     unreadable.append(str(picture))
 
-        logits = self.logits(views(), len(sources), "Predicting")
-        if unreadable and not paths:
+        outputs = self.outputs(views(), len(sources), "Predicting")
+        results = [answers.result(readable[at], output) for at, output in enumerate(outputs)]
+        if unreadable and not results:
             raise InputError(f"None of the {len(unreadable):,} images can be read. {unreadable[0]}")
         report_unreadable(unreadable)
-        return [
-            {
-                "path": path,
-                "label": self.classes[row.argmax()],
-                "probability": float(row.max()),
-                "probabilities": dict(zip(self.classes, row.tolist(), strict=True)),
-            }
-            for path, row in zip(paths, softmax(logits), strict=True)
-        ]
+        if answers.folder:
+            note(f"The pictures are in {answers.folder}.")
+        return results
 
 
 def batched(views: Iterable[np.ndarray], size: Sequence[int], pixels: int = CPU_PIXELS_A_BATCH) -> Iterator[np.ndarray]:
@@ -92,15 +108,18 @@ def batched(views: Iterable[np.ndarray], size: Sequence[int], pixels: int = CPU_
         yield np.stack(batch)
 
 
-def _expand(images: Source | Iterable[Source]) -> tuple[list[Source], list[bool]]:
-    """Each image, and whether it was named itself and not through its folder."""
+def _expand(images: Source | Iterable[Source]) -> tuple[list[Source], list[bool], list[Path]]:
+    """Each image, whether it was named itself and not through its folder, and the folders."""
     is_one = isinstance(images, str | os.PathLike | Image.Image) or getattr(images, "ndim", 4) < 4
     sources: list[Source] = []
     asked_for: list[bool] = []
+    folders: list[Path] = []
     given: Any = [images] if is_one else images
     for image in given:
         is_path = isinstance(image, str | os.PathLike)
         found = find_images([image]) if is_path else [image]
         sources += found
-        asked_for += [not (is_path and Path(image).is_dir())] * len(found)
-    return sources, asked_for
+        is_folder = is_path and Path(image).expanduser().is_dir()
+        asked_for += [not is_folder] * len(found)
+        folders += [Path(image).expanduser()] if is_folder else []
+    return sources, asked_for, folders

@@ -1,0 +1,66 @@
+"""COCO: one JSON file of boxes for each split."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..scan import Folder
+from .boxes import Stated, make_box
+from .files import Images, files_ending, reading, split_of_name, split_of_path
+from .omissions import Omissions
+from .samples import Box
+
+_NOT_BOXES = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
+
+
+def coco_files(tree: Folder) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """The JSON files that are COCO's, each with its content."""
+    for file in files_ending(tree, ".json"):
+        if not file.name.startswith(_NOT_BOXES):
+            with reading(file, "JSON"):
+                content = json.loads(file.read_bytes())
+            if isinstance(content, dict) and len(content.keys() & {"images", "annotations", "categories"}) > 1:
+                yield file, content
+
+
+def read_coco(tree: Folder, images: Images, omitted: Omissions) -> list[Stated]:
+    stated = []
+    for file, content in coco_files(tree):
+        split = split_of_path(file, tree.path) or split_of_name(file)
+        with reading(file, "COCO"):
+            boxes = _boxes_by_image(content)
+            for entry in content["images"]:
+                image = images.find(entry["file_name"], file, split)
+                if omitted.unless_whole(f"{entry['file_name']} in {file}", image, [split]):
+                    shape = float(entry.get("height") or 0), float(entry.get("width") or 0)
+                    place = split or split_of_path(Path(str(image)), tree.path)
+                    stated.append(Stated(file, str(image), place, shape, boxes[str(entry["id"])]))
+    return stated
+
+
+def _boxes_by_image(content: dict[str, Any]) -> dict[str, list[Box]]:
+    """Classes go by name, so their ids may start anywhere, have gaps and differ between the splits."""
+    names = {key: category["name"] for key, category in _by_id(content, "categories").items()}
+    boxes: dict[str, list[Box]] = {key: [] for key in _by_id(content, "images")}
+    for place, annotation in enumerate(content.get("annotations") or [], 1):
+        which = f"annotation {annotation.get('id', place)}"
+        for key, known in (("image_id", boxes), ("category_id", names)):
+            if str(annotation[key]) not in known:
+                raise ValueError(f"{which} has the {key} {annotation[key]}, which the file does not list")
+        try:
+            box = make_box(names[str(annotation["category_id"])], annotation.get("bbox") or [])
+        except ValueError as error:
+            raise ValueError(f"in {which}, {error}") from None
+        left, top, width, height = box.corners
+        crowd = annotation.get("iscrowd") in (1, "1")
+        boxes[str(annotation["image_id"])].append(Box(box.label, (left, top, left + width, top + height), crowd=crowd))
+    return boxes
+
+
+def _by_id(content: dict[str, Any], section: str) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
+    for entry in content[section]:
+        if entries.setdefault(str(entry["id"]), entry) is not entry:
+            raise ValueError(f"two of its {section} have the id {entry['id']}")
+    return entries

@@ -1,0 +1,46 @@
+"""Images with boxes or a mask. Their `label` is their rarest class, which the split and --balance go by."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..index import Index, Sample
+from .legend import Legend
+
+
+class Box(NamedTuple):
+    label: str
+    corners: tuple[float, ...]  # Left, top, right and bottom, in pixels.
+    difficult: bool = False  # Trained on, but neither demanded nor punished in scoring.
+    crowd: bool = False  # Many objects in one box: not trained on, and scored like a difficult one.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Annotated(Sample):
+    source: str  # The annotation file, or the mask.
+    shape: tuple[int, int]  # Of the upright image; (1, 1) if it is unreadable.
+    present: tuple[str, ...]
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.present
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Boxed(Annotated):
+    boxes: tuple[Box, ...]
+
+    @property
+    def content(self) -> bytes:
+        """It changes when the labels do."""
+        return ascii(self.boxes).encode()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Masked(Annotated):
+    orientation: int  # The image's EXIF orientation if the mask was drawn on its stored pixels, else 1.
+    content: bytes  # A checksum of the mask.
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnnotatedIndex(Index):
+    legend: Legend | None = None  # Of masks.

@@ -1,0 +1,57 @@
+"""Pascal VOC: one XML file of boxes for each image."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from defusedxml import DefusedXmlException, ElementTree
+
+from ...errors import InputError
+from ..scan import Folder
+from .boxes import Stated, make_box
+from .files import Images, SplitLists, files_ending, reading, split_of_path
+from .omissions import Omissions
+from .samples import Box
+
+
+def voc_files(tree: Folder) -> Iterator[tuple[Path, Element]]:
+    """The XML files that are VOC's, each with its content."""
+    for file in files_ending(tree, ".xml"):
+        with reading(file, "XML"):
+            try:
+                root = ElementTree.parse(file).getroot()
+            except DefusedXmlException:
+                raise InputError(f"{file} declares XML entities, which are not read. Remove its DOCTYPE.") from None
+        if root.tag == "annotation":
+            yield file, root
+        elif root.tag == "annotations":
+            raise InputError(f"{file} is in CVAT's own format. Export the task as Pascal VOC or COCO.")
+
+
+def read_voc(tree: Folder, images: Images, omitted: Omissions) -> list[Stated]:
+    lists, stated = SplitLists(tree, "main"), []
+    for file, root in voc_files(tree):
+        with reading(file, "Pascal VOC"):
+            # Only the outer objects: a person's head and hands are parts within it.
+            boxes = [_box(element) for element in root.findall("object")]
+            height, width = (_number(root.findtext(f"size/{side}")) for side in ("height", "width"))
+        # Files get renamed after labelling, so the name in the file is the less reliable one.
+        inner = (root.findtext("filename") or "").strip()
+        names = [f"{file.stem}{Path(inner).suffix}", file.stem, inner]
+        image = next(filter(None, (images.find(name, file, split_of_path(file, tree.path)) for name in names)), None)
+        splits = omitted.unless_whole(file, image, lists.splits(file, file.stem))
+        stated += [Stated(file, str(image), split, (height, width), boxes) for split in splits]
+    return stated
+
+
+def _box(element: Element) -> Box:
+    corners = [element.findtext(f"bndbox/{name}") for name in ("xmin", "ymin", "xmax", "ymax")]
+    difficult = (element.findtext("difficult") or "").strip().lower() in ("1", "true")
+    return make_box(element.findtext("name"), corners, difficult=difficult)
+
+
+def _number(text: str | None) -> float:
+    try:
+        return float(text or 0)
+    except ValueError:  # "Unspecified"
+        return 0

@@ -1,0 +1,121 @@
+"""A detector's output. An answer has a row of left, top, right, bottom, score and class for each box."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from ..data.annotations import Boxed
+from .interpreter import Interpreter
+
+LEAST_SCORE = 0.5  # Of the boxes that are shown. Scoring uses all.
+_MATCHING_IOU = 0.5
+
+
+class Finding(NamedTuple):
+    found: np.ndarray
+    true: np.ndarray  # A score of 0 marks a difficult box or a crowd.
+
+
+class BoxInterpreter(Interpreter):
+    metric = "map"
+
+    def answer(self, output: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+        rows = output[(output[:, 4] > 0) & np.isfinite(output).all(1)].astype(float)
+        top, left, height, width = self.card.preprocess.placement(shape) * np.tile(self.card.preprocess.size, 2)
+        shares = (rows[:, :4].reshape(-1, 2, 2) - (left, top)) / (width, height)
+        rows[:, :4] = (shares.clip(0, 1) * shape[::-1]).reshape(-1, 4)
+        return rows[(rows[:, 2:4] > rows[:, :2]).all(1)]
+
+    def truth(self, sample: Boxed) -> np.ndarray:
+        rows = [(*box.corners, not (box.difficult or box.crowd), self.numbers[box.label]) for box in sample.boxes]
+        return np.array(rows, dtype=float).reshape(-1, 6)
+
+    def confident(self, answer: np.ndarray, least_score: float) -> np.ndarray:
+        return answer[answer[:, 4] >= least_score]
+
+    def from_batch(self, labels: np.ndarray) -> np.ndarray:
+        rows = labels[labels[:, 4] > 0]
+        return np.column_stack([rows[:, :4], np.ones(len(rows)), rows[:, 4] - 1])
+
+    def finding(self, output: np.ndarray, sample: Boxed) -> Finding:
+        return Finding(self.answer(output, sample.shape), self.truth(sample))
+
+    def scores(self, findings: Sequence[Finding]) -> dict[str, Any]:
+        precision = _precision(findings, len(self.classes))
+        true = np.concatenate([finding.true for finding in findings])
+        counts = np.bincount(true[true[:, 4] > 0, 5].astype(int), minlength=len(self.classes))
+        # A class without true boxes has no precision, and no part in the mean.
+        by_class = {"ap": precision.mean((0, 1)), "ap50": precision[0].mean(0), "ap75": precision[5].mean(0)}
+        per_class = {
+            name: {key: 100 * float(values[at]) if counts[at] else None for key, values in by_class.items()}
+            | {"boxes": int(counts[at])}
+            for at, name in enumerate(self.classes)
+        }
+        means = {
+            f"m{key}": 100 * float(aps[counts > 0].mean()) if counts.any() else 0.0 for key, aps in by_class.items()
+        }
+        return means | {"images": len(findings), "boxes": int(counts.sum()), "per_class": per_class}
+
+    def tally(self, finding: Finding) -> dict[str, Any]:
+        found, true = self.confident(finding.found, LEAST_SCORE), finding.true
+        is_open, extra = np.ones(len(true), dtype=bool), 0
+        for box in found:
+            common = (np.minimum(true[:, 2:4], box[2:4]) - np.maximum(true[:, :2], box[:2])).clip(0).prod(1)
+            area = (box[2:4] - box[:2]).prod()
+            union = np.where(true[:, 4] > 0, area + (true[:, 2:4] - true[:, :2]).prod(1) - common, area)
+            overlap = common / union * (true[:, 5] == box[5]) * is_open
+            if overlap.max(initial=0) < _MATCHING_IOU:
+                extra += 1
+            elif (overlap * true[:, 4]).max() >= _MATCHING_IOU:
+                is_open[(overlap * true[:, 4]).argmax()] = False
+        missed = int(true[is_open, 4].sum())
+        return {"boxes": int(true[:, 4].sum()), "missed": missed, "extra": extra, "errors": missed + extra}
+
+    def describe(self, answer: np.ndarray) -> dict[str, Any]:
+        return {
+            "boxes": [
+                {"label": self.classes[int(number)], "score": score, "box": [round(at, 2) for at in corners]}
+                for *corners, score, number in answer.tolist()
+            ]
+        }
+
+    def draw(self, image: Image.Image, answer: np.ndarray, shape: tuple[int, int]) -> Image.Image:
+        image = image.copy()
+        pen, line = ImageDraw.Draw(image), max(1, round(max(image.size) / 320))
+        font = ImageFont.load_default(max(10, max(image.size) // 50))
+        for *corners, score, number in answer[::-1].tolist():
+            left, top, right, bottom = np.multiply(corners, image.width / shape[1])
+            colour = self.colour(int(number))
+            pen.rectangle((left, top, right, bottom), outline=colour, width=line)
+            text = " ".join(self.classes[int(number)].split())[:40] + (f" {score:.2f}" if 0 < score < 1 else "")
+            *_, text_width, text_height = pen.textbbox((0, 0), text, font)
+            if right - left >= text_width / 3:  # Else the names would hide the boxes; their colours tell.
+                left, top = max(0, min(left, image.width - text_width - 2)), max(0, top - text_height - 1)
+                pen.rectangle((left, top, left + text_width + 2, top + text_height + 1), fill=colour)
+                pen.text((left + 1, top), text, "black", font)
+        return image
+
+
+def _precision(findings: Sequence[Finding], class_count: int) -> np.ndarray:
+    """COCO's, at 10 overlaps and 101 recalls, for each class."""
+    from faster_coco_eval import COCO, COCOeval_faster
+
+    def as_coco(answers: list[np.ndarray]) -> COCO:
+        rows = ((image, row) for image, answer in enumerate(answers) for row in answer.tolist())
+        boxes = [
+            {"id": number, "image_id": image, "category_id": int(kind), "score": score, "iscrowd": int(not score)}
+            | {"bbox": [left, top, right - left, bottom - top], "area": 1.0}
+            for number, (image, (left, top, right, bottom, score, kind)) in enumerate(rows, 1)
+        ]
+        images, categories = ([{"id": at} for at in range(count)] for count in (len(answers), class_count))
+        return COCO({"images": images, "categories": categories, "annotations": boxes})
+
+    found, true = ([finding[side] for finding in findings] for side in (0, 1))
+    evaluation = COCOeval_faster(as_coco(true), as_coco(found), "bbox")
+    evaluation.params.areaRng, evaluation.params.areaRngLbl = [[0, 2]], ["all"]
+    evaluation.params.maxDets = [max(100, *map(len, found))]
+    evaluation.evaluate()
+    evaluation.accumulate()
+    return evaluation.eval["precision"][:, :, :, 0, -1]

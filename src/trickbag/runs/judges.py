@@ -1,0 +1,39 @@
+"""Scores any task's outputs, one image at a time."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..data.annotations import AnnotatedIndex
+from ..data.index import Index, Sample
+from .boxes import BoxInterpreter
+from .card import Card
+from .interpreter import Interpreter
+from .masks import MaskInterpreter
+from .metrics import scores
+
+
+class LabelJudge:
+    metric = "top1"
+
+    def __init__(self, card: Card) -> None:
+        self.numbers = {name: number for number, name in enumerate(card.classes)}
+
+    def finding(self, output: np.ndarray, sample: Sample) -> tuple[np.ndarray, int]:
+        return output, self.numbers[sample.label]
+
+    def scores(self, findings: Sequence[tuple[np.ndarray, int]]) -> dict[str, Any]:
+        return scores(*map(np.array, zip(*findings, strict=True)))
+
+
+def interpreter_for(card: Card) -> Interpreter:
+    return BoxInterpreter(card) if card.task == "detect" else MaskInterpreter(card)
+
+
+def judge_for(card: Card, index: Index) -> LabelJudge | Interpreter:
+    """The data's masks may paint a class otherwise than the model's training masks did."""
+    return (
+        interpreter_for(replace(card, legend=index.legend)) if isinstance(index, AnnotatedIndex) else LabelJudge(card)
+    )

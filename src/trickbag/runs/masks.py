@@ -1,0 +1,97 @@
+"""A segmenter's output. An answer has each pixel's place in the list of classes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageColor
+
+from ..data.annotations import IGNORED, Masked
+from ..data.annotations.pixels import class_map
+from .interpreter import Interpreter
+
+_OPACITY = 0.5
+
+
+class MaskInterpreter(Interpreter):
+    metric = "miou"
+
+    def answer(self, output: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+        """The logits are enlarged and not the mask, so that edges are smooth."""
+        top, left, height, width = self.card.preprocess.placement(shape) * np.tile(output.shape[1:], 2)
+        box = left, top, min(left + width, output.shape[2]), min(top + height, output.shape[1])
+        best, mask = np.full(shape, -np.inf, dtype=np.float32), np.zeros(shape, dtype=np.uint8)
+        for number in np.unique(output.argmax(0)):  # One at a time: a photo's logits could fill the memory.
+            logits = np.asarray(Image.fromarray(output[number]).resize(shape[::-1], Image.Resampling.BILINEAR, box))
+            mask[logits > best] = number
+            np.maximum(best, logits, out=best)
+        return mask
+
+    def truth(self, sample: Masked) -> np.ndarray:
+        assert self.card.legend
+        return class_map(sample, self.card.legend, self.classes)
+
+    def finding(self, output: np.ndarray, sample: Masked) -> np.ndarray:
+        """For each class, the pixels that are right, true and predicted; at the size of the true mask."""
+        true = self.truth(sample)
+        pairs = true.astype(np.uint16) * 256 + self.answer(output, (true.shape[0], true.shape[1]))
+        matrix = np.bincount(pairs.ravel(), minlength=256**2).reshape(256, 256)[
+            : len(self.classes), : len(self.classes)
+        ]
+        return np.stack([matrix.diagonal(), matrix.sum(1), matrix.sum(0)])
+
+    def scores(self, findings: Sequence[np.ndarray]) -> dict[str, Any]:
+        right, true, predicted = np.sum(findings, axis=0).tolist()
+        per_class = {
+            name: {
+                "iou": _percent(right[at], true[at] + predicted[at] - right[at]),
+                "precision": _percent(right[at], predicted[at]),
+                "recall": _percent(right[at], true[at]),
+                "pixels": true[at],
+            }
+            for at, name in enumerate(self.classes)
+        }
+        # A class that is neither present nor predicted has no part in the mean.
+        ious = [scores["iou"] for scores in per_class.values() if scores["iou"] is not None]
+        return {
+            "miou": sum(ious) / max(1, len(ious)),
+            "pixel_accuracy": _percent(sum(right), sum(true)) or 0.0,
+            "images": len(findings),
+            "per_class": per_class,
+        }
+
+    def tally(self, finding: np.ndarray) -> dict[str, Any]:
+        scores = self.scores([finding])
+        errors = 100 - scores["pixel_accuracy"] if finding.any() else 0
+        return {name: round(scores[name], 2) for name in ("miou", "pixel_accuracy")} | {"errors": errors}
+
+    def describe(self, answer: np.ndarray) -> dict[str, Any]:
+        shares = np.bincount(answer.ravel(), minlength=len(self.classes)) / answer.size
+        return {"shares": dict(zip(self.classes, shares.tolist(), strict=True)), "mask": answer}
+
+    def draw(self, image: Image.Image, answer: np.ndarray, shape: tuple[int, int]) -> Image.Image:
+        mask = Image.fromarray(answer).resize(image.size, Image.Resampling.NEAREST)
+        opacity = mask.point(lambda number: 0 if number == IGNORED else round(255 * _OPACITY))
+        mask.putpalette([part for number in range(len(self.classes)) for part in self.colour(number)])
+        return Image.composite(mask.convert("RGB"), image, opacity)
+
+    def as_labelled(self, answer: np.ndarray) -> Image.Image:
+        """A mask with the training masks' own numbers or colours, so that it can be read as they are."""
+        assert self.card.legend
+        values: Any = [self.card.legend.value_of(name) for name in self.classes]
+        numbers = list(range(len(values))) if self.card.legend.is_coloured else values
+        mask = Image.fromarray(np.array(numbers, dtype=np.uint8 if max(numbers) < 256 else np.uint16)[answer])
+        if max(numbers) < IGNORED or self.card.legend.is_coloured:  # Or it would look black.
+            palette = np.zeros((256, 3), dtype=np.uint8)
+            palette[numbers] = [self.colour(at) for at in range(len(values))]
+            mask.putpalette(palette.tobytes())
+        return mask
+
+    def colour(self, number: int) -> tuple[int, ...]:
+        assert self.card.legend
+        value = self.card.legend.value_of(self.classes[number])
+        return ImageColor.getrgb(value) if isinstance(value, str) else super().colour(number)
+
+
+def _percent(part: int, whole: int) -> float | None:
+    return 100 * part / whole if whole else None

@@ -1,0 +1,189 @@
+"""VOC and COCO files as tools write them, and what is wrong with them."""
+
+import json
+
+import numpy as np
+import pytest
+from pictures import make_classes, noisy, save
+from rectangles import coco, make_boxes, make_masks, save_turned, voc_object, write, write_voc
+
+from trickbag import InputError
+from trickbag.data import limits
+from trickbag.data.dataset import training_classes
+from trickbag.data.layouts import read_index
+
+CAT = ("cat", 2, 3, 12, 13)
+
+
+def picture(path, shape=(20, 30)):
+    return save(noisy((100, 100, 100), np.random.default_rng(0), shape), path)
+
+
+def contents(root, task=None):
+    index = read_index(root, task)
+    return {(index.relative(s), s.split): [(box.label, *box.corners) for box in s.boxes] for s in index.samples}
+
+
+def test_sloppy_voc_takes_its_size_from_the_image_and_drops_empty_boxes(tmp_path, capfd):
+    picture(tmp_path / "a.jpg")
+    picture(tmp_path / "other.jpg")
+    part = voc_object("head", 1, 1, 3, 3).replace("object>", "part>")
+    objects = [
+        voc_object(" person\n", 1.5, 2.25, 40, 10, extra=part),
+        ("person", 5, 5, 5, 9),
+        ("person", 35, 5, 45, 9),
+        voc_object("cat", 9, 8, 4, 2, extra="<difficult>1</difficult>"),
+    ]
+    write_voc(tmp_path / "a.xml", objects, filename="other.jpg", shape=(0, 0))
+    assert contents(tmp_path) == {("a.jpg", None): [("person", 1.5, 2.25, 30, 10), ("cat", 4, 2, 9, 8)]}
+    assert [box.difficult for box in read_index(tmp_path).samples[0].boxes] == [False, True]
+    notes = capfd.readouterr().err
+    assert "Dropped 2 boxes" in notes
+    assert "images without an annotation (1)" in notes
+
+
+def test_the_name_in_a_voc_file_counts_where_its_own_finds_nothing(tmp_path):
+    picture(tmp_path / "images/photo.v2.jpg")
+    write_voc(tmp_path / "annotations/7.xml", [CAT], filename=r"C:\Users\me\photo.v2.jpg")
+    assert contents(tmp_path) == {("images/photo.v2.jpg", None): [CAT]}
+
+
+def test_the_original_voc_layout_follows_its_lists(tmp_path, capfd):
+    base = tmp_path / "VOCdevkit/VOC2007"
+    for name in "abcde":
+        picture(base / f"JPEGImages/{name}.jpg")
+        write_voc(base / f"Annotations/{name}.xml", [CAT])
+    for name, text in {"trainval": "a\r\nb\r\nc\r\n", "val": "\ufeffb \n\n", "test": "d.jpg", "cat_val": "a 1"}.items():
+        write(base / f"ImageSets/Main/{name}.txt", text)
+    write(base / "ImageSets/Layout/val.txt", "a")
+    splits = {path[-5]: split for path, split in contents(tmp_path)}
+    assert splits == {"a": "train", "b": "val", "c": "train", "d": "test"}
+    assert "e.xml" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("image", "annotation"),
+    [("{}/1.png", "{}/1.xml"), ("{}/images/1.png", "{}/labels/1.xml"), ("images/{}/1.png", "annotations/{}/1.xml")],
+)
+def test_equal_names_in_two_splits_keep_their_own_boxes(tmp_path, image, annotation):
+    for left, folder in enumerate(("train", "valid")):
+        picture(tmp_path / image.format(folder))
+        write_voc(tmp_path / annotation.format(folder), [("cat", left, 0, 9, 9)])
+    expected = {(image.format("train"), "train"): [("cat", 0, 0, 9, 9)]}
+    assert contents(tmp_path) == expected | {(image.format("valid"), "val"): [("cat", 1, 0, 9, 9)]}
+    (tmp_path / image.format("valid")).unlink()
+    assert contents(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("image", "file", "split"),
+    [
+        ("val2017/1.jpg", "annotations/instances_val2017.json", "val"),
+        ("images/Train/1.jpg", "annotations/instances_Train.json", "train"),
+        ("images/default/1.jpg", "annotations/instances_default.json", None),
+        ("valid/1.jpg", "valid/_annotations.coco.json", "val"),
+        ("images/1.jpg", "result.json", None),
+    ],
+)
+def test_coco_as_its_authors_and_tools_lay_it_out(tmp_path, image, file, split):
+    picture(tmp_path / image)
+    write(tmp_path / file, "\ufeff" + json.dumps(coco({"1.jpg": [CAT]}, {"cat": 3})))
+    write(tmp_path / "annotations/captions_val2017.json", '{"images": [], "annotations": [{"caption": "A cat"}]}')
+    write(tmp_path / "notes.json", "[1, 2]")
+    assert contents(tmp_path) == {(image, split): [CAT]}
+
+
+def test_coco_keeps_category_zero_crowds_and_empty_images(tmp_path):
+    content = coco({"1.jpg": [CAT, ("dog", 0, 0, 30, 20)], "2.jpg": []}, {"cat": 0, "dog": 7, "unused": 9})
+    content["annotations"][1]["iscrowd"] = 1
+    write(tmp_path / "labels.json", json.dumps(content))
+    for name in ("1.jpg", "2.jpg"):
+        picture(tmp_path / name)
+    index = read_index(tmp_path)
+    assert index.classes == ["cat", "dog"]
+    assert [[box.crowd for box in sample.boxes] for sample in index.samples] == [[False, True], []]
+
+
+@pytest.mark.parametrize("orientation", [5, 6, 7, 8])
+@pytest.mark.parametrize("drawn_upright", [True, False])
+def test_boxes_follow_a_photo_that_lies_on_its_side(tmp_path, orientation, drawn_upright):
+    upright = np.zeros((20, 30), np.uint8)
+    upright[3:13, 2:12] = 255
+    stored = save_turned(upright, tmp_path / "a.png", orientation)
+    seen = upright if drawn_upright else stored
+    rows, columns = np.nonzero(seen)
+    write_voc(
+        tmp_path / "a.xml", [("cat", columns.min(), rows.min(), columns.max() + 1, rows.max() + 1)], "", seen.shape
+    )
+    assert contents(tmp_path) == {("a.png", None): [CAT]}
+
+
+def coco_with(**changes):
+    content = coco({"a.jpg": [CAT]}, {"cat": 1})
+    content["annotations"][0] |= changes
+    return json.dumps(content)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.xml", "<annotation><object>", "line 1"),
+        ("a.xml", "", "no element"),
+        ("a.xml", f"<annotation>{voc_object('cat', 1, '2,5', 3, 4)}</annotation>", "2,5"),
+        ("a.xml", f"<annotation>{voc_object('cat', 1, 'nan', 3, 4)}</annotation>", "four numbers"),
+        ("a.xml", f"<annotation>{voc_object('', 1, 2, 3, 4)}</annotation>", "no class name"),
+        ("a.xml", '<!DOCTYPE a [<!ENTITY e "cat">]><annotation>&e;</annotation>', "entities"),
+        ("a.xml", "<annotations><version>1.1</version></annotations>", "Export the task as"),
+        ("a.json", coco_with()[:-9], "line 1"),
+        ("a.json", coco_with(category_id=5), "category_id 5"),
+        ("a.json", coco_with(image_id=5), "image_id 5"),
+        ("a.json", coco_with(bbox=[1, 2, 3]), "annotation 1"),
+        ("a.json", '{"images": [], "annotations": []}', "'categories' is missing"),
+        ("a.json", '{"images": 3, "annotations": [], "categories": []}', "not a valid COCO"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, name, text, cause):
+    picture(tmp_path / "a.jpg")
+    write(tmp_path / name, text)
+    with pytest.raises(InputError, match=f"{name}.*{cause}"):
+        read_index(tmp_path)
+
+
+def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "LARGEST_LABEL_FILE", 100)
+    with pytest.raises(InputError, match=r"coco.json.*limit"):
+        read_index(make_boxes(tmp_path, {"train": 2}))
+
+
+def test_contradictions_are_refused(tmp_path):
+    write_voc(tmp_path / "train/a.xml", [CAT])
+    picture(tmp_path / "val/b.jpg")
+    with pytest.raises(InputError, match=r"None of the annotations has its image.*a.xml"):
+        read_index(tmp_path)
+    picture(tmp_path / "train/a.jpg")
+    write_voc(tmp_path / "val/b.xml", [("Cat", 1, 1, 5, 5)])
+    with pytest.raises(InputError, match="val but not in train: the class Cat"):
+        training_classes(read_index(tmp_path))
+    write(tmp_path / "train/a.json", coco_with())
+    with pytest.raises(InputError, match="described twice"):
+        read_index(tmp_path)
+
+
+def test_the_task_is_recognised_unless_the_layout_is_ambiguous(tmp_path, capfd):
+    assert read_index(make_boxes(tmp_path / "boxes", {"train": 2})).task == "detect"
+    both = make_masks(tmp_path / "both", {"train": 2})
+    assert read_index(both).task == "segment"
+    with pytest.raises(InputError, match="segmentation data"):
+        read_index(both, "classify")
+    write_voc(both / "train/annotations/0.xml", [CAT])
+    with pytest.raises(InputError, match="--task detect or --task segment"):
+        read_index(both)
+    assert contents(both, "detect") == {("train/images/0.png", "train"): [CAT]}
+
+    classes = make_classes(tmp_path / "classes", {"red": 2, "blue": 2})
+    write_voc(classes / "red/0.xml", [CAT])
+    write(classes / "notes.json", "not JSON")
+    assert read_index(classes).classes == ["blue", "red"]
+    assert "--task detect" in capfd.readouterr().err
+    with pytest.raises(InputError, match="has no masks"):
+        read_index(classes, "segment")

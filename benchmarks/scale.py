@@ -8,6 +8,7 @@ import argparse
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -79,14 +80,17 @@ if __name__ == "__main__":
     parser.add_argument("action", choices=["make", "measure"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--counts", type=int, nargs="+", default=COUNTS)
+    parser.add_argument("--starts", nargs="+", choices=["cold", "warm"], default=["cold", "warm"])
     parser.add_argument("--epochs", type=float, default=0.1)
     given = parser.parse_args()
     for count in given.counts:
         if given.action == "make":
             make(given.folder / str(count), count)
             continue
-        with tempfile.TemporaryDirectory(dir=given.folder) as cache:
-            for state in ("cold", "warm"):
-                figures = measure(given.folder / str(count), count, given.epochs, cache)
-                listed = "; ".join(f"{name} {value:.1f}" for name, value in figures.items())
-                print(f"{count:,} {state}: {listed}", flush=True)
+        cache = given.folder / f"cache-{count}"
+        for start in given.starts:
+            if start == "cold":
+                shutil.rmtree(cache, ignore_errors=True)
+            figures = measure(given.folder / str(count), count, given.epochs, cache)
+            listed = "; ".join(f"{name} {value:.1f}" for name, value in figures.items())
+            print(f"{count:,} {start}: {listed}", flush=True)

@@ -4,13 +4,16 @@ import base64
 import hashlib
 import json
 import os
+import re
 
 import numpy as np
 import pytest
 from pictures import make_classes, same_weights, save
 
+import trickbag
 from trickbag import InputError
-from trickbag.data import limits
+from trickbag.data import limits, streaming
+from trickbag.data.batches import Batches
 from trickbag.data.dataset import prepare
 from trickbag.data.digests import Digests
 from trickbag.data.layouts import read_index
@@ -41,7 +44,7 @@ def test_a_streamed_run_ends_with_the_same_weights_and_scores(train, tmp_path, m
 def test_a_streamed_run_by_time(train, tmp_path, monkeypatch):
     monkeypatch.setenv("TRICKBAG_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TRICKBAG_CACHE_LIMIT", "0")
-    monkeypatch.setattr("trickbag.training.job.most_useful_epochs", lambda _: 2)
+    monkeypatch.setattr("trickbag.training.job.most_useful_epochs", lambda *_: 2)
     assert train(epochs=None, time=120).metrics["steps"] == 12
 
 
@@ -117,3 +120,26 @@ def test_split_json_is_what_json_dumps_would_write(tmp_path, monkeypatch):
     assert (tmp_path / "split.json").read_text() == json.dumps(expected, indent=1) + "\n"
     listing = ascii(sorted(file.relative_to(root).as_posix() for file in root.glob("*/*")))
     assert seen.data == hashlib.blake2b(listing.encode(), digest_size=8).hexdigest()
+
+
+def test_a_run_stopped_by_a_vanished_file_ends_as_an_unbroken_one(train, tmp_path, monkeypatch):
+    root = make_classes(tmp_path / "data", {"blue": 10, "red": 10})
+    monkeypatch.setenv("TRICKBAG_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("TRICKBAG_CACHE_LIMIT", "0")
+    unbroken, augmented = train(root, epochs=4), Batches.augmented
+    file, elsewhere = root / next(iter(unbroken.split["train"])), tmp_path / "elsewhere"
+
+    def lose_the_file(batches, step, *rest):
+        if step == 3:
+            file.rename(elsewhere)
+        return augmented(batches, step, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Batches, "augmented", lose_the_file)
+        patch.setattr(streaming, "_PAUSES", ())
+        with pytest.raises(InputError, match=re.escape(str(file))):
+            train(root, epochs=4, checkpoint_every=0.001)
+    elsewhere.rename(file)
+    resumed = trickbag.resume(tmp_path / "runs/1")
+    assert resumed.metrics["resumed_from_step"] > 0
+    assert same_weights(resumed, unbroken)

@@ -51,6 +51,8 @@ class Batches:
         if zoom_for(self.recipe) > 1:  # The cache holds more than the frame.
             sides = (shapes / self.recipe.size).min(1, keepdims=True) * self.recipe.size
             boxes = np.hstack([(shapes - sides) / 2, sides])
+        if self.resident is None:
+            self.store.read_ahead(self.rows[chosen])
         return self._cut(chosen, boxes, flips, self.recipe.size)
 
     def augmented(self, step: int, size: tuple[int, int], rows: slice = slice(None)) -> tuple[Tensor, Tensor]:

@@ -110,7 +110,7 @@ def _index(source: Path, root: Path | None, name: str, samples: list[Sample], ig
     _check_spellings(source, samples)
     _report_straddling_groups(samples)
     if root is None:
-        root = Path(os.path.commonpath([sample.path.rpartition(os.sep)[0] + os.sep for sample in samples]))
+        root = Path(os.path.commonpath(list({sample.path.rpartition(os.sep)[0] + os.sep for sample in samples})))
     extensions = Counter(file.suffix.lower() or "(no extension)" for file in ignored)
     return Index(root, name, samples, classes, dict(extensions))
 

@@ -15,6 +15,7 @@ from trickbag.ablation.design import Design
 from trickbag.planner import budget
 from trickbag.recipe import read_recipe
 from trickbag.tasks.classify import Classify
+from trickbag.tasks.memo import FeatureMemo
 from trickbag.training.job import Job
 
 
@@ -87,6 +88,21 @@ def test_an_interrupted_study_and_one_given_more_seeds_repeat_no_run(ablate, run
     more = ablate(tricks="mixup", seeds=3)["effects"][0]
     assert more["scores_with"][:2] == first["scores_with"]
     assert len({(run.mixup, run.seed) for run in runs}) == len(runs) == 9
+
+
+def test_runs_share_frozen_features_only_where_they_are_the_same(ablate, data, foreign_weights, tmp_path, monkeypatch):
+    recalled, recall = [], FeatureMemo.recall
+    monkeypatch.setattr(FeatureMemo, "recall", lambda *a: recalled.append(recall(*a)) or recalled[-1])
+    frozen = {"model": "test_resnet", "weights": foreign_weights, "pretrained": None, "size": 32, "epochs": 2}
+    ablate(vary="freeze=3,2", crop=False, flip=False, **frozen)
+    assert [found is not None for found in recalled[2:6]] == [False] * 4  # After the two rehearsals.
+
+    recalled.clear()
+    options = QUICK | frozen | {"freeze": 3, "lr": 1e-4}
+    shared = trickbag.ablate(data, out=tmp_path / "shared", tricks="dropout", seeds=2, **options)
+    assert [found is not None for found in recalled[2:]] == [False] + [True] * 5
+    alone = trickbag.train(data, out=tmp_path / "alone", seed=1, dropout=0.2, **options)
+    assert alone.metrics["top1"] == shared["effects"][0]["scores_with"][1]
 
 
 def test_changed_data_stops_a_study(tmp_path):

@@ -18,7 +18,7 @@ from pictures import make_classes
 import trickbag.training.job  # noqa: F401
 from trickbag.cli import main
 
-OPTIONS = "--model sprint16 --size 24 --epochs 1 --batch-size 32 --mixup 0.4 --dropout 0.2 --ema --device cpu"
+OPTIONS = "--model sprint16 --size 24 --epochs 2 --batch-size 32 --mixup 0.4 --dropout 0.2 --ema --device cpu"
 # A kill comes a random while after one of these appears.
 MOMENTS = {
     "anywhere": (lambda run, cache: (run / "request.json").exists(), 1.0),
@@ -43,17 +43,19 @@ def finish(cache, *arguments):
 
 
 def kill_and_resume(count, scratch):
-    data = make_classes(scratch / "data", {"red": 300, "green": 300, "blue": 300})
+    data = make_classes(scratch / "data", {"red": 200, "green": 200, "blue": 200})
     train = ["train", data, *OPTIONS.split(), "--checkpoint-every", "0.05s", "--out"]
-    started = time.monotonic()
     finish(scratch / "cache", *train, scratch / "unbroken")
-    seconds, rng = time.monotonic() - started, random.Random(0)
+    seconds, rng = json.loads((scratch / "unbroken/metrics.json").read_text())["seconds"], random.Random(0)
     for number in range(count):
         run, cache = scratch / f"run{number}", scratch / f"cache{number}"
         moment, (has_come, spread) = list(MOMENTS.items())[number % len(MOMENTS)]
         child = start(cache, *train, run)
+        if moment == "a save":
+            time.sleep(rng.uniform(0.2, 0.7) * seconds)
         while not has_come(run, cache) and not (run / "metrics.json").exists():
-            assert not os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT), "The run ended by itself."
+            has_ended = os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            assert not has_ended or (run / "metrics.json").exists(), Path(f"{cache}.log").read_text()
             time.sleep(0.0002)
         time.sleep(rng.uniform(0, spread * seconds if moment == "anywhere" else spread))
         os.kill(child, signal.SIGKILL)

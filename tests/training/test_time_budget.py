@@ -1,12 +1,13 @@
 """--time, on a clock that only work moves, so that nothing here depends on the machine's speed."""
 
 import csv
+import signal
 import time
 from dataclasses import replace
 
 import pytest
 import torch
-from pictures import same_weights
+from pictures import QUICK, same_weights
 
 import trickbag
 from trickbag import InputError, Recipe
@@ -113,3 +114,22 @@ def test_without_a_compiler_training_goes_on_with_one_line(train, monkeypatch, c
     run = train(compile=True, epochs=3)
     assert capfd.readouterr().err.count("Compiling failed") == 1
     assert same_weights(run, train(epochs=3))
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, InputError], ids=["SIGTERM", "a file is gone"])
+def test_a_resumed_run_uses_what_is_left_of_its_budget_and_replays(shapes, clock, tmp_path, failure):
+    def second(_, step, *__):
+        if step == 30 and clock.now < 1000:
+            if failure is InputError:
+                raise InputError("It cannot be read.")
+            signal.raise_signal(signal.SIGTERM)
+        return 1
+
+    clock.charge(Classify, "batch", second)
+    with pytest.raises(failure):
+        trickbag.train(shapes, out=tmp_path / "run", **QUICK | {"time": "60s", "epochs": None})
+    spent, clock.now = clock.now, 1000.0
+    run = trickbag.resume(tmp_path / "run")
+    assert 52 <= run.metrics["seconds"] == pytest.approx(spent + clock.now - 1000, abs=0.1)
+    assert (run.metrics["seconds"] <= 60, any(run.recipe.pace[-3:])) == (True, True)
+    assert same_weights(run, trickbag.train(shapes, out=tmp_path / "again", recipe=run.path))

@@ -12,6 +12,7 @@ from ..deadline import Deadline
 from ..errors import InputError
 from ..hardware import Hardware, find_hardware
 from ..recipe import Choices, Recipe
+from ..tasks.classify import HEAD_FIT_IMAGES
 from ..training.inventory import checksum
 from ..training.job import make_work
 from ..training.loop import Trainer
@@ -43,11 +44,16 @@ class Arm:
     changes: Values
     fixed_seconds: float
     epoch_seconds: float
+    feature_seconds: float = 0.0  # Runs in a row that have the same frozen features spend these once.
     teacher: str | None = None  # The key of the arm that is trained first, to teach this one.
 
     @property
     def key(self) -> str:
         return _key(self.values | {"taught by": self.teacher})
+
+    @property
+    def feature_kind(self) -> tuple[object, ...]:
+        return tuple(map(self.values.get, ("model", "weights", "freeze", "size", "resize", "flip", "precision")))
 
     @property
     def seconds(self) -> float:
@@ -71,7 +77,7 @@ class Workshop:
         self.index, self.preset, self.given, self.base = index, preset, given, base
         self.data: int | None = None
         self._arms: dict[str, Arm] = {}
-        self._timings: dict[str, tuple[float, float]] = {}
+        self._timings: dict[str, tuple[float, float, float]] = {}
 
     def rebase(self, changes: Values) -> None:
         self.base = self.arm(changes).values
@@ -94,18 +100,18 @@ class Workshop:
             started = time.monotonic()
             work = make_work(choices, self.index, hardware, None)
             set_up = time.monotonic() - started
-            self.require_same_data(work, "it would move the validation split, which all arms share")
+            self.require_same_data(work, "it would move the validation split, which all arms share.")
             values = settled(choices)
             timed = _key({name: value for name, value in values.items() if name not in _LENGTH})
             if timed not in self._timings:
-                fixed, epoch = _rehearse(work, choices.recipe(), hardware)
-                self._timings[timed] = fixed + min(set_up, 2.0), epoch  # Any longer, and it filled the cache.
+                fixed, epoch, features = _rehearse(work, choices.recipe(), hardware)
+                self._timings[timed] = fixed + min(set_up, 2.0), epoch, features  # Longer is filling the cache.
         return Arm(values, changes, *self._timings[timed])
 
     def require_same_data(self, work: Work, otherwise: str) -> None:
         found = checksum(lambda: (entry for entry in work.inventory() if entry[0] != TEACHER))
         if self.data not in (None, found):
-            raise InputError(f"{otherwise}.")
+            raise InputError(otherwise)
         self.data = found
 
 
@@ -113,14 +119,14 @@ def settled(choices: Choices) -> Values:
     return {name: value for name, value in vars(choices.recipe()).items() if value is not None and name != "time"}
 
 
-def _rehearse(work: Work, recipe: Recipe, hardware: Hardware) -> tuple[float, float]:
-    """Take a few real steps on a few images. Returns a run's fixed seconds, and an epoch's."""
+def _rehearse(work: Work, recipe: Recipe, hardware: Hardware) -> tuple[float, float, float]:
+    """Take a few real steps on a few images. Returns the seconds of a run's fixed part, an epoch and the features."""
     an_image = work.seconds_to_score_an_image()
     started = time.monotonic()
     task = work.task(replace(recipe, fit_head=False, compile=False), None, at_most=recipe.batch_size)
-    passes = (time.monotonic() - started) * (work.image_count / task.image_count if recipe.cache_features else 1)
-    if recipe.fit_head and not recipe.cache_features:
-        passes += an_image * min(work.image_count, 2048)
+    passes, features = time.monotonic() - started, 0.0
+    if recipe.cache_features:
+        passes, features = 0.0, passes * work.image_count / task.image_count
     trainer = Trainer(task, replace(recipe, validate_every=0), hardware)
 
     def step_seconds(done: float) -> float:
@@ -133,9 +139,11 @@ def _rehearse(work: Work, recipe: Recipe, hardware: Hardware) -> tuple[float, fl
     step, costs = step_seconds(0.9), progressive_costs(recipe.size, recipe.start_size)
     if costs[0] < 1:
         step += (step_seconds(0) - step) * (1 - fmean(costs)) / (1 - costs[0])
+    if recipe.fit_head:  # A forward pass, a third of a step, over some of the images.
+        passes += step / 3 * min(work.image_count, HEAD_FIT_IMAGES) / recipe.batch_size
     scoring = an_image * work.validation_count
     on_the_way = scoring / recipe.validate_every if recipe.validate_every else 0
-    return passes + scoring, step * work.image_count / recipe.batch_size + on_the_way
+    return passes + scoring, step * work.image_count / recipe.batch_size + on_the_way, features
 
 
 def _key(values: Values) -> str:

@@ -3,6 +3,7 @@
 import json
 import time
 from dataclasses import asdict, dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 
 from ..data.index import Index
@@ -49,7 +50,10 @@ class Design:
         """Of all runs one after another. The winner is not known yet, so it counts as an average arm."""
         a_round = sum(arm.seconds for arm in self.arms.values())
         confirming = min(seeds, MOST_CONFIRMATIONS) * a_round / len(self.arms)
-        return sum(arm.seconds for arm in self.teachers.values()) + seeds * a_round + confirming
+        cached = [arm for arm in self.arms.values() if arm.feature_seconds]
+        stretches = [next(alike).feature_seconds for _, alike in groupby(cached, lambda arm: arm.feature_kind)]
+        features = sum(stretches) * (seeds if len(stretches) > 1 else 1)
+        return sum(arm.seconds for arm in self.teachers.values()) + seeds * a_round + confirming + features
 
     def runs(self, seeds: int) -> int:
         return len(self.teachers) + seeds * len(self.arms) + min(seeds, MOST_CONFIRMATIONS)

@@ -33,7 +33,7 @@ def effects(design: Design, results: Results) -> list[dict[str, Any]]:
         return [result.score(design.metric) for result in results[key]]
 
     def seconds(key: str) -> float:
-        return fmean([result.seconds for result in results[key] if result.metrics] or [results[key][0].seconds])
+        return fmean([result.seconds_alone for result in results[key] if result.metrics] or [results[key][0].seconds])
 
     found = []
     for pair in design.pairs:

@@ -116,7 +116,7 @@ def _toggle(name: str, base: Values) -> Comparison:
     trick = _trick(name)
     option, now = trick.option, base.get(trick.option)
     if option == "batch_size":
-        return Comparison(name, option, on={option: _LARGE_BATCH * now})
+        return Comparison(name, option, on={option: _LARGE_BATCH * base[option]})
     is_an_amount = OPTIONS[option].kind is not SWITCH and not OPTIONS[option].kind.choices and option != "model"
     is_on = now == trick.on or (is_an_amount and now not in (None, trick.off))
     return Comparison(

@@ -17,7 +17,9 @@ from ..recipe import Choices
 from ..recipe.options import MAY_CHANGE
 from ..runs.claim import Taken, holding
 from ..runs.folder import METRICS, reading, write_json
+from ..tasks.memo import FeatureMemo
 from ..training.job import Job, train_run
+from ..training.work import Work
 from .arms import Arm, Workshop
 from .comparison import Values
 from .ladders import TEMPERATURE
@@ -28,6 +30,7 @@ class Result:
     """A run that diverged leaves no model, so it has no metrics and scores 0."""
 
     seconds: float
+    seconds_alone: float  # Had it shared no features with the runs before it.
     step_seconds: float = 0.0
     metrics: dict[str, Any] | None = None
     samples: list[float] | None = None
@@ -40,6 +43,7 @@ class Result:
 class Runner:
     def __init__(self, folder: Path, index: Index, workshop: Workshop, options: Values) -> None:
         self.folder, self.index, self.workshop = folder, index, workshop
+        self.memo = FeatureMemo()
         self.on_this_machine = {name: options[name] for name in MAY_CHANGE if name in options}
 
     def result(self, arm: Arm, seed: int) -> Result | None:
@@ -67,7 +71,7 @@ class Runner:
                 with quiet():
                     result = self._train(arm, seed, folder, final, as_teacher)
             except TrainingDiverged:
-                result = Result(time.monotonic() - started)
+                result = Result(seconds := time.monotonic() - started, seconds)
             write_json(path, {"format_version": VERSION, **asdict(result)}, indent=None)
         if not as_teacher:
             shutil.rmtree(folder, ignore_errors=True)
@@ -83,15 +87,19 @@ class Runner:
         choices = Choices({"seed": seed} | machine, held=self.recipe(arm))
         if as_teacher:
             metrics = train_run(choices, self.index, folder, time.monotonic()).metrics
-            return Result(metrics["seconds"], metrics=metrics)
+            return Result(metrics["seconds"], metrics["seconds"], metrics=metrics)
         job = Job(choices, self.index, folder, time.monotonic())
-        job.before_training = lambda work: self.workshop.require_same_data(
-            work, f"The data has changed since {self.folder} was started. Put it back as it was, or start a new study"
-        )
+        job.before_training, saved_before = self._admit, self.memo.seconds_saved
         with job.trained() as history:
             score = job.work.score(final)
         groups = score.groups if any(score.groups or ()) else None
-        return Result(job.seconds, history.rows[-1]["seconds"], score.metrics, score.samples(), groups)
+        alone = (seconds := job.seconds) + (self.memo.seconds_saved - saved_before)
+        return Result(seconds, alone, history.rows[-1]["seconds"], score.metrics, score.samples(), groups)
+
+    def _admit(self, work: Work) -> None:
+        changed = f"The data has changed since {self.folder} was started. Put it back as it was, or start a new study."
+        self.workshop.require_same_data(work, changed)
+        work.memo = self.memo
 
     @contextmanager
     def _taking(self, result: Path, folder: Path) -> Iterator[bool]:

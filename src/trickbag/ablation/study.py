@@ -83,7 +83,7 @@ class Study:
 
     def _run(self, arm: Arm, seed: int, title: str, **how: bool) -> None:
         if result := self.runner.run(arm, seed, **how):
-            self.expected += arm.seconds
+            self.expected += arm.seconds + arm.feature_seconds * (result.seconds_alone == result.seconds)
             self.spent += result.seconds
             outcome = f"{result.score(self.design.metric):.2f}" if result.metrics else "diverged"
             note(f"{title}, seed {seed}: {outcome} in {duration(result.seconds)}")

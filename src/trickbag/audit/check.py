@@ -51,7 +51,8 @@ def _refusals(index: Index, samples: list[Sample], digests: Sequence[bytes]) -> 
     except InputError as error:
         return [str(error)]
     scored = {digest for sample, digest in zip(samples, digests, strict=True) if _split(sample) != "train"}
-    usable = {sample.label for sample, digest in zip(samples, digests, strict=True) if digest not in scored}
+    kept = (sample for sample, digest in zip(samples, digests, strict=True) if digest not in scored)
+    usable = {label for sample in kept for label in sample.labels}
     if lost := [name for name in classes if name not in usable]:
         return [f"Each training image of the class {some_of(lost)} is unreadable or also in val or test. Add others."]
     return []
@@ -77,7 +78,7 @@ def _copies(samples: list[Sample], thumbnails: Thumbnails, is_blank: np.ndarray)
         "near_duplicates": paths([rows for rows in groups if len({digests[row] for row in rows}) > 1]),
         "leaks": paths(leaks),
         "leaked_images": _leaked_images(leaks, samples, digests),
-        "conflicts": paths([rows for rows in groups if len({samples[row].label for row in rows}) > 1]),
+        "conflicts": paths([rows for rows in groups if len({frozenset(samples[row].labels) for row in rows}) > 1]),
     }
 
 
@@ -94,9 +95,10 @@ def _leaked_images(leaks: list[list[int]], samples: list[Sample], digests: Seque
 def _counts(index: Index, samples: list[Sample]) -> dict[str, Any]:
     present = {_split(sample) for sample in index.samples}
     splits = [split for split in _SPLITS if split in present]
-    counts = Counter((sample.label, _split(sample)) for sample in samples)
+    counts = Counter((label, _split(sample)) for sample in samples for label in sample.labels)
+    sizes = Counter(map(_split, samples))
     return {
-        "splits": {split: sum(counts[name, split] for name in index.classes) for split in splits},
+        "splits": {split: sizes[split] for split in splits},
         "classes": {name: {split: counts[name, split] for split in splits} for name in index.classes},
     }
 

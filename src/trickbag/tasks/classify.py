@@ -1,5 +1,6 @@
 """Classification."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -21,9 +22,10 @@ from ..randomness import stream
 from ..recipe import Recipe
 from ..runs.predictor import CPU_PIXELS_A_BATCH
 from .compiled import EAGER_STEPS, Compiled
+from .memo import FeatureMemo
 from .teacher import Teacher
 
-_HEAD_FIT_IMAGES = 2048
+HEAD_FIT_IMAGES = 2048
 _HEAD_FIT_IMAGES_A_CLASS = 10
 _PIXELS_TO_WHITEN_ON = 2_000_000
 
@@ -38,8 +40,9 @@ class Classify:
         hardware: Hardware,
         teacher: Teacher | None = None,
         deadline: Deadline | None = None,
+        memo: FeatureMemo | None = None,
     ) -> None:
-        self.deadline = deadline
+        self.deadline, self.memo = deadline, memo or FeatureMemo()
         self.model, self.batches, self.recipe, self.hardware, self.teacher = (
             model,
             batches,
@@ -106,7 +109,8 @@ class Classify:
                 hooks.enter_context(head.register_forward_pre_hook(lambda _, inputs: change(inputs[0])))
             yield
 
-    def _in_passes(self, chosen: np.ndarray, title: str) -> Iterator[np.ndarray]:
+    @contextmanager
+    def _in_passes(self, chosen: np.ndarray, title: str) -> Iterator[Iterator[np.ndarray]]:
         """The images in groups, with the network set up to be read and not trained."""
         height, width = self.recipe.size
         group = self.recipe.batch_size // self.recipe.accumulate
@@ -118,9 +122,13 @@ class Classify:
             self.hardware.autocast(self.recipe.precision),
             progress(title, self.deadline) as update,
         ):
-            for start in range(0, len(chosen), group):
-                yield chosen[start : start + group]
-                update(min(1, (start + group) / len(chosen)))
+
+            def groups() -> Iterator[np.ndarray]:
+                for start in range(0, len(chosen), group):
+                    yield chosen[start : start + group]
+                    update(min(1, (start + group) / len(chosen)))
+
+            yield groups()
 
     def _whiten(self) -> None:
         count = max(8, _PIXELS_TO_WHITEN_ON // (self.recipe.size[0] * self.recipe.size[1]))
@@ -131,18 +139,24 @@ class Classify:
     def _cache_features(self) -> None:
         front, self.network = tricks.split_after(self.model, stages(self.model)[self.recipe.freeze - 1])
         rows = np.arange(self.image_count * (2 if self.recipe.flip else 1))
+        started, frame = time.monotonic(), (self.recipe.size, self.recipe.resize, self.recipe.crop_fraction, len(rows))
         features: Any = None
-        for group in self._in_passes(rows, "Computing frozen features"):
-            flips, chosen = np.divmod(group, self.image_count)
-            output = front(self._input(self.batches.plain(chosen, flips > 0))).movedim(1, -1)
-            if features is None:
-                features = output.new_empty(len(rows), *output.shape[1:])
-            features[group[0] : group[-1] + 1] = output
+        with self._in_passes(rows, "Computing frozen features") as groups:
+            for group in groups:
+                flips, chosen = np.divmod(group, self.image_count)
+                output = front(self._input(self.batches.plain(chosen, flips > 0))).movedim(1, -1)
+                if features is None:
+                    self.features = self.memo.recall(frame, output)
+                    if self.features is not None:
+                        return
+                    features = output.new_empty(len(rows), *output.shape[1:])
+                features[group[0] : group[-1] + 1] = output
         self.features = features
+        self.memo.keep(frame, features, time.monotonic() - started)
 
     def _fit_head(self) -> None:
         labels, class_count = self.batches.labels, self.batches.class_count
-        quota = max(_HEAD_FIT_IMAGES_A_CLASS, _HEAD_FIT_IMAGES // class_count)
+        quota = max(_HEAD_FIT_IMAGES_A_CLASS, HEAD_FIT_IMAGES // class_count)
         shuffled = stream(self.recipe.seed, "head fit").permutation(self.image_count)
         by_class = np.split(shuffled[np.argsort(labels[shuffled], kind="stable")], np.cumsum(np.bincount(labels)))
         chosen = np.concatenate([members[:quota] for members in by_class])
@@ -150,8 +164,11 @@ class Classify:
         shares = (np.bincount(labels, self.batches.order.weights) / np.bincount(labels[chosen]))[labels[chosen]]
 
         seen: list[Tensor] = []
-        with self._before_head(lambda features: seen.append(features.flatten(1).float())):
-            for group in self._in_passes(chosen, "Fitting the head"):
+        with (
+            self._before_head(lambda features: seen.append(features.flatten(1).float())),
+            self._in_passes(chosen, "Fitting the head") as groups,
+        ):
+            for group in groups:
                 unflipped = np.zeros(len(group), dtype=bool)
                 if self.features is None:
                     self.network(self._input(self.batches.plain(group, unflipped)))

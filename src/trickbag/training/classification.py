@@ -55,7 +55,9 @@ class Classification(Prepared):
 
     def task(self, recipe: Recipe, deadline: Deadline | None, at_most: int | None = None) -> Classify:
         self._batches = Batches(self._training_images(at_most), self.data.classes, recipe, self.hardware.device)
-        return Classify(self.model, self.run.blueprint, self._batches, recipe, self.hardware, self.teacher, deadline)
+        return Classify(
+            self.model, self.run.blueprint, self._batches, recipe, self.hardware, self.teacher, deadline, self.memo
+        )
 
     def score(self, final: bool) -> Score:
         data = self.data

@@ -8,6 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..console import note
 from ..data.index import Index
 from ..deadline import Deadline
@@ -32,7 +34,7 @@ from .pace import TimedPace, fixed_pace
 from .work import Work
 
 _SCORING_MARGIN = 1.1
-_REPORT_SECONDS, _REPORT_IMAGES = 0.5, 24
+_REPORT_SECONDS, _REPORT_IMAGES, _REPORT_SECONDS_A_ROW = 0.3, 24, 3e-5
 _FEWEST_STEPS = 5
 
 
@@ -98,7 +100,12 @@ class Job:
         with self.hardware.tuned(), explaining_lack_of_memory():
             self.trainer = trainer = self._set_up()
             self.checkpoints = Checkpoints(self.folder, trainer.recipe.checkpoint_every, self._state)
-            self._train()
+            try:
+                self._train()
+            except (InputError, torch.OutOfMemoryError):  # Such as a streamed file that is gone. The weights are whole.
+                if self.team.is_leader and trainer.step:
+                    self.checkpoints.save()
+                raise
             history = trainer.whole_history()
             try:
                 with trainer.final_weights(keep=True):
@@ -130,10 +137,10 @@ class Job:
             work.announce()
         if deadline:
             deadline = self._reserve_for_scoring(deadline, recipe)
-            most_steps = round(
-                most_useful_epochs(recipe.pretrained, recipe.task) * work.image_count / recipe.batch_size
-            )
-            self.timed = TimedPace(recipe, deadline.end, most_steps, self.saved and self.saved.facts["pace"], self.team)
+            most_epochs = most_useful_epochs(recipe.pretrained, recipe.task)
+            most_steps = round(most_epochs * work.image_count / recipe.batch_size)
+            taken = self.saved.facts["pace"] if self.saved else None
+            self.timed = TimedPace(recipe, deadline.end, most_steps, taken, self.team)
         task = work.task(replace(recipe, fit_head=False), None) if self.saved else work.task(recipe, deadline)
         saved, self.saved = self.saved, None  # Its tensors need not outlive their copies.
         return Trainer(task, recipe, self.hardware, saved)
@@ -155,7 +162,7 @@ class Job:
             note("The time ran out before the schedule ended, so the model is undertrained. Allow more time.")
 
     def _state(self) -> State | None:
-        pace = self.timed and self.timed.counts
+        pace = self.timed and self.timed.counts_up_to(self.trainer.step)
         return self.trainer.state(recipe=vars(self.trainer.recipe), pace=pace, seconds=self.seconds, data=self.data)
 
     def _read_checkpoint(self) -> State | None:
@@ -177,7 +184,7 @@ class Job:
         """Time a little scoring, and refuse a budget that leaves no room to train beside the whole of it."""
         an_image = self.work.seconds_to_score_an_image()
         scoring = _SCORING_MARGIN * an_image * (self.work.validation_count + self.work.test_count) / self.team.size
-        scoring += _REPORT_SECONDS + _REPORT_IMAGES * an_image
+        scoring += _REPORT_SECONDS + _REPORT_IMAGES * an_image + _REPORT_SECONDS_A_ROW * self.work.validation_count
         if not self.saved:
             steps = _FEWEST_STEPS * 3 * an_image * recipe.batch_size / self.team.size
             self.team.from_leader(lambda: deadline.require(scoring + steps, "a few steps and scoring"))

@@ -5,7 +5,7 @@ from bisect import bisect
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from statistics import median_low
 
 from ..recipe import Recipe
@@ -82,6 +82,11 @@ class TimedPace:
             by_clock = bisect(phase_ends, behind + share * (phase_ends[-1] - behind))
             phase = min(PHASES - 1, max(phase, by_clock, step * PHASES // self.most_steps))
             yield phase
+
+    def counts_up_to(self, steps: int) -> list[int]:
+        """Without a step that was begun and failed."""
+        ends = [min(end, steps) for end in accumulate(self.counts, initial=0)]
+        return [end - start for start, end in pairwise(ends)]
 
     def as_run(self, image_count: int) -> Recipe:
         """The recipe that repeats these steps."""

@@ -24,6 +24,7 @@ from ..runs.folder import SPLIT
 from ..runs.predictor import batched
 from ..runs.run import Run, read_seen
 from ..runs.split_file import write_split
+from ..tasks.memo import FeatureMemo
 from .announce import announce
 
 
@@ -41,6 +42,7 @@ class Prepared:
         teachers: Sequence[Path] = (),
     ) -> None:
         self.choices, self.index, self.hardware, self.planned = choices, index, hardware, planned
+        self.memo = FeatureMemo()
         self.known = _already_trained_on(planned, teachers)
         levels = planned.start.card.preprocess.levels if planned.start and planned.start.card else None
         preprocess = Preprocess(choices["size"], choices["resize"], choices["crop_fraction"] or 1.0, levels)

@@ -9,6 +9,7 @@ from torch import nn
 
 from ..deadline import Deadline
 from ..recipe import Recipe
+from ..tasks.memo import FeatureMemo
 from .loop import Task
 
 TEACHER = "the teacher"  # Its name in an inventory.
@@ -34,6 +35,7 @@ class Work(Protocol):
     image_count: int
     validation_count: int
     test_count: int
+    memo: FeatureMemo  # A study gives all its runs the same one.
 
     def announce(self) -> None:
         """Say what the run is about to do."""

@@ -42,20 +42,33 @@ def write_run_report(
     `logits` are the calibrated ones of `data.val`. `batch` is a training step's images, from 0 to 1, and targets.
     Files are named by their path within `root`, the data folder.
     """
+    prefix = str(root).rstrip(os.sep) + os.sep
     labels, predicted = data.val.labels(data.classes), logits.argmax(1)
-    rows = _predictions(data, logits, labels, predicted, root)
-    write_csv(folder / PREDICTIONS, rows)
+    chances = _chances(logits, np.stack([predicted, labels], axis=1))
+
+    def row(at: int) -> dict[str, Any]:
+        sample, (top, own) = data.val.samples[at], chances[at].tolist()
+        return {
+            "path": sample.path.removeprefix(prefix).replace(os.sep, "/"),
+            "label": sample.label,
+            "predicted": data.classes[predicted[at]],
+            "correct": int(labels[at] == predicted[at]),
+            "probability": top,
+            "label_probability": own,
+        }
+
+    write_csv(folder / PREDICTIONS, map(row, range(len(labels))))
 
     # Probabilities near 1 round to equal, so the label's own decides among them.
-    wrong = np.flatnonzero(labels != predicted).tolist()
-    worst = sorted(wrong, key=lambda at: (-rows[at]["probability"], rows[at]["label_probability"]))[:_MISTAKES_SHOWN]
+    wrong = np.flatnonzero(labels != predicted)
+    worst = wrong[np.lexsort((chances[wrong, 1], -chances[wrong, 0]))[:_MISTAKES_SHOWN]].tolist()
     confusion = Confusion(labels, predicted, len(data.classes))
     per_class = [{"name": name, **confusion.scores(number)} for number, name in enumerate(data.classes)]
     figures = {
         "macro_f1": fmean(scores["f1"] for scores in per_class if scores["f1"] is not None),
         "per_class": per_class,
         "confusion": [[*cell, count] for cell, count in sorted(confusion.cells.items())],
-        "mistakes": [rows[at] for at in worst],
+        "mistakes": list(map(row, worst)),
     }
     write_report(
         folder,
@@ -76,24 +89,11 @@ def write_run_report(
     )
 
 
-def _predictions(
-    data: Dataset, logits: np.ndarray, labels: np.ndarray, predicted: np.ndarray, root: Path
-) -> list[dict[str, Any]]:
-    wanted, step = np.stack([predicted, labels], axis=1), max(1, _LOGITS_AT_ONCE // logits.shape[1])
+def _chances(logits: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Each image's probabilities of its `wanted` classes."""
+    step = max(1, _LOGITS_AT_ONCE // logits.shape[1])
     parts = (slice(start, start + step) for start in range(0, len(logits), step))
-    chances = np.concatenate([np.take_along_axis(softmax(logits[part]), wanted[part], 1) for part in parts])
-    prefix = str(root).rstrip(os.sep) + os.sep
-    return [
-        {
-            "path": sample.path.removeprefix(prefix).replace(os.sep, "/"),
-            "label": sample.label,
-            "predicted": data.classes[guess],
-            "correct": int(sample.label == data.classes[guess]),
-            "probability": top,
-            "label_probability": own,
-        }
-        for sample, guess, (top, own) in zip(data.val.samples, predicted, chances.round(6).tolist(), strict=True)
-    ]
+    return np.concatenate([np.take_along_axis(softmax(logits[part]), wanted[part], 1) for part in parts]).round(6)
 
 
 def _mistake_pictures(run: "Run", views: list[np.ndarray], predicted: np.ndarray) -> list[dict[str, Any]]:

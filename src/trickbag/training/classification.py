@@ -62,15 +62,14 @@ class Classification(Prepared):
     def score(self, final: bool) -> Score:
         data = self.data
         logits, labels = self._logits(data.val)
-        metrics = scores(logits, labels)
+        metrics, right = scores(logits, labels), (logits.argmax(1) == labels) & np.isfinite(logits).all(1)
         if final:
             if not np.isfinite(logits).all():
                 raise diverged("the network's outputs are not finite", self.choices["lr"])
             self.run.card = replace(self.run.card, temperature=fit_temperature(logits, labels))
-            self._calibrated_logits = logits / self.run.card.temperature
+            self._calibrated_logits = np.divide(logits, self.run.card.temperature, out=logits)
             test = scores(*self._logits(data.test)) if len(data.test) else {}
             metrics |= {f"test_{name}": value for name, value in test.items()} | self._facts()
-        right = (logits.argmax(1) == labels) & np.isfinite(logits).all(1)
         return Score(metrics, (100.0 * right).tolist, [sample.group for sample in data.val.samples])
 
     def write_report(
@@ -100,4 +99,5 @@ class Classification(Prepared):
     def _logits(self, split: Split) -> tuple[np.ndarray, np.ndarray]:
         mine = self._this_ranks(split)
         logits = self.run.logits(mine.views(), len(mine), "Scoring")
-        return np.concatenate(self.hardware.team.gather(logits)), split.labels(self.data.classes)
+        parts = self.hardware.team.gather(logits)
+        return np.concatenate(parts) if len(parts) > 1 else logits, split.labels(self.data.classes)

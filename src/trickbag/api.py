@@ -58,17 +58,22 @@ def resume(run: StrPath, *, data: StrPath | None = None, **options: Any) -> Any:
     """
     started, folder = time.monotonic(), Path(run).expanduser()
     changes = Choices(options).options
-    if fixed := [name for name in changes if name not in MAY_CHANGE]:
-        raise InputError(f"A run cannot change {flag(fixed[0])} halfway. Train a new one.")
     with joining_team() as team, ExitStack() as held:
         request = team.from_leader(lambda: _reopen(folder, held))
+        if fixed := [name for name in changes if name not in (request.may_change if request else MAY_CHANGE)]:
+            raise InputError(f"{folder} cannot change {flag(fixed[0])} halfway. Start anew.")
         if request is None:
             note(f"{folder} is already finished.")
             finished: Any = load(folder, device=changes.get("device", "auto"))
             finished.metrics["resumed_from_step"] = finished.metrics["steps"]
             return finished
-        request = replace(request, options=request.options | changes)
-        return _carry_out(request, _read_for_training(data or request.data, request), folder, started, team)
+        has_moved = request.data != DEMO and not Path(request.data).exists()
+        if has_moved and not data:
+            raise InputError(f"The data of {folder} is no longer in {request.data}. Say where it is with --data.")
+        index = _read_for_training(data or request.data, request)
+        if has_moved and data and team.is_leader:
+            replace(request, data=_whereabouts(data)).write(folder)
+        return _carry_out(replace(request, options=request.options | changes), index, folder, started, team)
 
 
 def ablate(

@@ -12,6 +12,8 @@ from pictures import QUICK, make_classes
 import trickbag
 from trickbag import InputError
 from trickbag.ablation.design import Design
+from trickbag.ablation.runner import Result, Runner
+from trickbag.ablation.study import Study
 from trickbag.planner import budget
 from trickbag.recipe import read_recipe
 from trickbag.tasks.classify import Classify
@@ -88,6 +90,7 @@ def test_an_interrupted_study_and_one_given_more_seeds_repeat_no_run(ablate, run
     more = ablate(tricks="mixup", seeds=3)["effects"][0]
     assert more["scores_with"][:2] == first["scores_with"]
     assert len({(run.mixup, run.seed) for run in runs}) == len(runs) == 9
+    assert ablate(tricks="mixup")["seeds"] == 3
 
 
 def test_runs_share_frozen_features_only_where_they_are_the_same(ablate, data, foreign_weights, tmp_path, monkeypatch):
@@ -114,8 +117,6 @@ def test_changed_data_stops_a_study(tmp_path):
 
 
 def planned(ablate, tmp_path, monkeypatch, **options):
-    from trickbag.ablation.study import Study
-
     monkeypatch.setattr(Study, "run", lambda _: {})
     ablate(**options)
     return Design.read(tmp_path / "study/design.json")
@@ -136,6 +137,59 @@ def test_the_base_is_planned_so_that_the_arms_apply(ablate, tmp_path, monkeypatc
         (False, True),
         (False, False),
     }
+
+
+def test_resnet_tweaks_keep_the_bases_depth(ablate, tmp_path, monkeypatch):
+    design = planned(ablate, tmp_path, monkeypatch, tricks="resnet-c", model="resnet18", batch_size=2)
+    assert [arm.values["model"] for arm in design.arms.values()] == ["resnet18", "resnet18c"]
+
+
+def test_a_timed_runs_recipe_gives_all_arms_its_epochs(ablate, tmp_path, monkeypatch):
+    (recipe := tmp_path / "timed.toml").write_text(f"epochs = 2\npace = '{'1 ' * 12}{'0 ' * 88}'")
+    design = planned(ablate, tmp_path, monkeypatch, tricks="large-batch", recipe=recipe, epochs=None)
+    assert [(arm.values["batch_size"], arm.values["epochs"]) for arm in design.arms.values()] == [(8, 2), (32, 2)]
+
+
+def test_a_pretrained_network_is_not_compared_with_an_untrained_one(ablate, trained):
+    for models in (["sprint16", trained.path], [trained.path, "sprint16"]):
+        with pytest.raises(InputError, match="only one of the networks has pretrained weights"):
+            ablate(vary={"model": models}, model=None, pretrained=None)
+
+
+def test_what_might_mislead_is_said_and_a_changed_teacher_is_refused(ablate, train, data, tmp_path, capfd):
+    teacher = train(data / "val").path
+    study = ablate(vary={"teacher": [teacher], "batch_size": [8, 256]}, batch_size=None)
+    leak, shrunk = study["notes"]
+    assert ("has learnt 96 of the scored images" in leak, "--batch-size 48 in place of 256" in shrunk) == (True, True)
+    assert leak in capfd.readouterr().err
+    with pytest.raises(InputError, match="cannot change --accumulate"):
+        trickbag.resume(tmp_path / "study", accumulate=2)
+    (train(data / "val", seed=1).path / "model.safetensors").replace(teacher / "model.safetensors")
+    with pytest.raises(InputError, match="teacher have changed"):
+        ablate(vary={"teacher": [teacher], "batch_size": [8, 256]}, batch_size=None, seeds=3)
+
+
+@pytest.mark.parametrize(
+    ("asked", "gains", "best"),
+    [
+        ({"tricks": "nesterov"}, {"nesterov": -20, "sgd": -40}, []),
+        ({"tricks": "mixup,cutmix,dropout"}, {"mixup": 20, "cutmix": 10}, ["--mixup 0.2", "--cutmix 1"]),
+        ({"tricks": "mixup,cutmix"}, {"mixup": 20, "cutmix": 10, "both": -60}, ["--mixup 0.2"]),
+        ({"vary": ["optimizer=muon,adamw", "lr=0.01,0.05"]}, {"adamw": 20, "fast": 10}, ["--optimizer adamw"]),
+    ],
+    ids=["both sides lose to the base", "gains add up", "gains clash", "a rate belongs to its optimiser"],
+)
+def test_the_best_recipe_has_only_what_was_shown_to_gain(ablate, monkeypatch, asked, gains, best):
+    def planted(_, arm, *__):
+        values = arm.values
+        has = {values["optimizer"], *(name for name in ("mixup", "cutmix") if values[name])}
+        has |= {"both"} if has >= {"mixup", "cutmix"} else {"fast"} if values["lr"] == 0.05 else set()
+        score = 50 + sum(gains.get(name, 0) for name in has)
+        return Result(1, 1, 1, {"top1": score, "images": 1000}, [100.0] * 10 * score + [0.0] * 10 * (100 - score))
+
+    monkeypatch.setattr(Runner, "_train", planted)
+    changes = ablate(**asked)["best"]["changes"]
+    assert [change for change in changes if change not in ("--lr 0.003", "--momentum 0.9")] == best
 
 
 def test_the_efficient_ladder_stacks_and_scales_the_rate(ablate, tmp_path, monkeypatch):
@@ -196,6 +250,8 @@ def test_a_time_budget_covers_the_whole_study_with_equal_arms(ablate, runs, monk
         ({"tricks": "distillation"}, "--teacher RUN"),
         ({"tricks": "freezing"}, "freezing cannot be studied.*not pretrained"),
         ({"tricks": "freezing,whitening"}, "Study them apart"),
+        ({"tricks": "large-batch", "batch_size": 48}, "changes nothing"),
+        ({"tricks": "resnet-d"}, "not a plain ResNet"),
         ({"vary": "lr"}, "has no values"),
         ({"vary": "lr=fast,slow"}, "--lr must be"),
         ({"vary": "seed=1,2"}, "raise --seeds"),

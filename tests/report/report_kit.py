@@ -102,6 +102,7 @@ def study(effects, **fields):
         "seconds": 812.3,
         "base": {"options": ["--model resnet18", "--epochs 4"]},
         "effects": effects,
+        "notes": ["teacher: The teacher has learnt 3 of the scored images."],
         "skipped": [{"name": "zero-gamma", "reason": "The network is pretrained."}],
         "best": {
             "changes": ["--mixup 0.2"],

@@ -35,7 +35,10 @@ def ranks(shapes, foreign_weights, tmp_path_factory):
         | {"recipe": "efficient", "precision": "float32", "cutmix": 1, "mixup": 1, "dropout": 0.2, "accumulate": 2},
         "five to score": plain
         | {"data": folder_of(tmp_path_factory, {"red": 8, "blue": 8}, {"red": 3, "blue": 2})}
-        | {"compile": False, "batch_size": 4},
+        | {"batch_size": 4},
+        "compiled": plain
+        | {"data": folder_of(tmp_path_factory, {"red": 8, "blue": 8}, {"red": 5, "blue": 5})}
+        | {"compile": True, "batch_size": 4, "epochs": 3},
         "one to score": plain | {"data": folder_of(tmp_path_factory, {"red": 8, "blue": 8}, {"red": 1})},
         "three images": plain | {"data": folder_of(tmp_path_factory, {"red": 2, "blue": 1}, {"red": 1}), "epochs": 3},
         "timed": plain | {"epochs": None, "time": "20s"},
@@ -83,7 +86,9 @@ def test_a_restart_by_torchrun_resumes_without_out(ranks, shapes):
     assert same_weights(ranks.open(f"runs/{shapes.name}"), ranks.open("unbroken"))
 
 
-@pytest.mark.parametrize(("name", "images"), [("five to score", 5), ("one to score", 1), ("unbroken", 18)])
+@pytest.mark.parametrize(
+    ("name", "images"), [("five to score", 5), ("one to score", 1), ("compiled", 10), ("unbroken", 18)]
+)
 def test_each_image_is_scored_once_and_one_process_gives_the_logged_score(ranks, name, images):
     alone = trickbag.evaluate(ranks.open(name), ranks.jobs[name]["data"])
     assert ranks.seen[name] == ranks.other[name]
@@ -93,6 +98,11 @@ def test_each_image_is_scored_once_and_one_process_gives_the_logged_score(ranks,
 def test_three_images_shrink_the_batch_and_only_the_leader_says_so(ranks):
     assert ranks.open("three images").recipe.batch_size == 3
     assert ranks.notes.count("keeps only 1 of the ranks busy") == 1
+
+
+def test_a_compiled_runs_checkpoint_has_the_networks_own_names(ranks):
+    assert (ranks.open("compiled").recipe.compile, "Compiling failed" in ranks.notes) == (True, False)
+    assert weights(ranks.open("compiled")).keys() == trickbag.create_model("sprint16").state_dict().keys()
 
 
 def test_a_time_budget_ends_on_the_same_step_on_all_ranks(ranks):

@@ -150,6 +150,15 @@ def test_changed_data_is_named_and_the_run_survives(unfinished, own_data, shapes
     assert same_weights(trickbag.resume(unfinished, data=shapes), unbroken)
 
 
+def test_moved_data_is_asked_for_once(unfinished, own_data, unbroken):
+    moved = own_data.rename(own_data.with_name("moved"))
+    with pytest.raises(InputError, match="Say where it is with --data"):
+        trickbag.resume(unfinished)
+    with stopped_in(12):
+        trickbag.resume(unfinished, data=moved)
+    assert same_weights(trickbag.resume(unfinished), unbroken)
+
+
 @pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b[:-99] + bytes([b[-99] ^ 1]) + b[-98:]])
 def test_a_damaged_checkpoint_is_named_and_its_advice_works(unfinished, unbroken, damage):
     checkpoint = unfinished / "checkpoint.safetensors"

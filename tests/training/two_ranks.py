@@ -1,11 +1,16 @@
 """What each rank does for test_ranks.py. One launch serves many tests, since starting PyTorch is slow."""
 
 import json
+import multiprocessing
 import os
 import signal
 import sys
 import time
+from functools import partial
+from multiprocessing import shared_memory
 from pathlib import Path
+
+import torch
 
 import trickbag
 from trickbag.planner import budget
@@ -24,6 +29,10 @@ def watched(self, step, *rest):
 
 
 Classify.batch = watched
+# As on macOS and Windows, and in a container whose shared memory has no room.
+multiprocessing.set_start_method("spawn")
+torch.UntypedStorage._share_fd_cpu_ = torch.UntypedStorage._share_filename_cpu_ = shared_memory.SharedMemory = None
+torch.compile = partial(torch.compile, backend="aot_eager")  # Traced, but without a minute of generating code.
 os.chdir(scratch)
 jobs = json.loads(Path("jobs.json").read_text())
 
@@ -32,7 +41,7 @@ if attempt == 0 and rank == 1:
     before_step[9] = lambda: os.kill(os.getpid(), signal.SIGKILL)
 seen = {"restarted": trickbag.train(**jobs["restarted"]).metrics}
 
-for name in ("unbroken", "no batch norm", "five to score", "one to score", "three images"):
+for name in ("unbroken", "no batch norm", "five to score", "one to score", "compiled", "three images"):
     seen[name] = trickbag.train(out=name, **jobs[name]).metrics
 
 before_step |= {11: lambda: signal.raise_signal(signal.SIGTERM)} if rank == 1 else {}

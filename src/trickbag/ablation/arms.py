@@ -4,14 +4,16 @@ import hashlib
 import json
 import time
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from statistics import fmean
 
 from ..data.index import Index
 from ..deadline import Deadline
 from ..errors import InputError
-from ..hardware import Hardware, find_hardware
-from ..recipe import Choices, Recipe
+from ..hardware import Hardware, explaining_lack_of_memory, find_hardware
+from ..recipe import Choices, Recipe, flag
+from ..runs.folder import WEIGHTS
 from ..tasks.classify import HEAD_FIT_IMAGES
 from ..training.inventory import checksum
 from ..training.job import make_work
@@ -22,13 +24,23 @@ from .comparison import Values
 
 _LENGTH = ("epochs", "warmup_epochs")
 _SPEED_ONLY = ("cache_features", "winograd", "compile")
-_OF_A_NETWORK = ("lr", "accumulate", "whiten", "zero_gamma", "small_stem", "freeze", "fit_head", "output_stride")
+_OF_A_NETWORK = (
+    "lr",
+    "head_lr",
+    "accumulate",
+    "whiten",
+    "zero_gamma",
+    "small_stem",
+    "freeze",
+    "fit_head",
+    "output_stride",
+)
 # What has no meaning apart from another option is chosen anew when that one changes, unless the user set it.
 _FOLLOWS = {
-    "model": _OF_A_NETWORK,
-    "backbone": _OF_A_NETWORK,
+    "model": (*_OF_A_NETWORK, "pretrained"),
+    "backbone": (*_OF_A_NETWORK, "pretrained"),
     "pretrained": (*_OF_A_NETWORK, "init"),
-    "optimizer": ("lr", "momentum"),
+    "optimizer": ("lr", "head_lr", "momentum"),
     "batch_size": ("lr", "accumulate"),
     "size": ("accumulate",),
     "epochs": ("warmup_epochs",),
@@ -46,6 +58,8 @@ class Arm:
     epoch_seconds: float
     feature_seconds: float = 0.0  # Runs in a row that have the same frozen features spend these once.
     teacher: str | None = None  # The key of the arm that is trained first, to teach this one.
+    sources: str = ""  # A digest of the local weights that it starts or learns from.
+    notes: list[str] = field(default_factory=list)
 
     @property
     def key(self) -> str:
@@ -85,10 +99,11 @@ class Workshop:
 
     def arm(self, changes: Values) -> Arm:
         """Raises InputError if the changes cannot apply."""
+        changes = {
+            name: value for name, value in changes.items() if value != self.base.get(name) or name in followers(changes)
+        }
         if (asked := _key(changes)) not in self._arms:
-            changed = {name for name, value in changes.items() if value != self.base.get(name)}
-            released = {*_SPEED_ONLY, *(name for option in changed for name in _FOLLOWS.get(option, ()))}
-            released = (released - self.given.keys()) | changes.keys()
+            released = ({*_SPEED_ONLY, *followers(changes)} - self.given.keys()) | changes.keys()
             released |= {"temperature"} if changes.get("teacher", True) is None else set()
             choices = Choices(changes, self.preset, {k: v for k, v in self.base.items() if k not in released})
             self._arms[asked] = self._make(choices, changes)
@@ -96,23 +111,40 @@ class Workshop:
 
     def _make(self, choices: Choices, changes: Values) -> Arm:
         hardware = find_hardware(choices["device"])
-        with hardware.tuned():
+        with hardware.tuned(), explaining_lack_of_memory():
             started = time.monotonic()
             work = make_work(choices, self.index, hardware, None)
             set_up = time.monotonic() - started
             self.require_same_data(work, "it would move the validation split, which all arms share.")
             values = settled(choices)
+            if "pretrained" not in changes and values["pretrained"] != self.base["pretrained"]:
+                raise InputError(
+                    "only one of the networks has pretrained weights. Add --no-pretrained to compare them from scratch."
+                )
             timed = _key({name: value for name, value in values.items() if name not in _LENGTH})
             if timed not in self._timings:
                 fixed, epoch, features = _rehearse(work, choices.recipe(), hardware)
                 self._timings[timed] = fixed + min(set_up, 2.0), epoch, features  # Longer is filling the cache.
-        return Arm(values, changes, *self._timings[timed])
+        # That a held value gives way to the change is no news; that the change itself was altered is.
+        notes = [text for text in choices.notes if any(f"Using {flag(name)} " in text for name in changes)]
+        notes += work.warnings() if changes else []
+        return Arm(values, changes, *self._timings[timed], sources=digest_of_sources(values), notes=notes)
 
     def require_same_data(self, work: Work, otherwise: str) -> None:
         found = checksum(lambda: (entry for entry in work.inventory() if entry[0] != TEACHER))
         if self.data not in (None, found):
             raise InputError(otherwise)
         self.data = found
+
+
+def followers(changes: Values) -> set[str]:
+    return {name for option in changes for name in _FOLLOWS.get(option, ())}
+
+
+def digest_of_sources(values: Values) -> str:
+    paths = [Path(values[name]) for name in ("model", "backbone", "weights", "teacher") if values.get(name)]
+    files = [path / WEIGHTS if path.is_dir() else path for path in paths if path.is_absolute()]
+    return "".join(hashlib.sha256(file.read_bytes()).hexdigest()[:12] for file in files)
 
 
 def settled(choices: Choices) -> Values:

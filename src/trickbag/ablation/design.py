@@ -10,7 +10,7 @@ from ..data.index import Index
 from ..deadline import Deadline
 from ..errors import InputError
 from ..formats import VERSION, check_version
-from ..hardware import find_hardware
+from ..hardware import explaining_lack_of_memory, find_hardware
 from ..planner import most_useful_epochs
 from ..recipe import Choices
 from ..recipe.table import A_RUN
@@ -45,6 +45,7 @@ class Design:
     teachers: dict[str, Arm] = field(default_factory=dict)
     pairs: list[Pair] = field(default_factory=list)
     skipped: list[dict[str, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def seconds(self, seeds: int) -> float:
         """Of all runs one after another. The winner is not known yet, so it counts as an average arm."""
@@ -81,9 +82,8 @@ def make_design(choices: Choices, questions: Questions, index: Index, deadline: 
         runs = questions.expected_arms * questions.seeds + MOST_CONFIRMATIONS
         allowance = Allowance(time.monotonic(), max(1.0, deadline.left()) * ranks / runs)
     choices.suggest(validate_every=0)
-    with hardware.tuned():
+    with hardware.tuned(), explaining_lack_of_memory():
         work = make_work(choices, index, hardware, allowance)
-    work.announce()
     workshop = Workshop(index, choices.preset_name, choices.given, settled(choices))
     workshop.require_same_data(work, "")
     low_precision = None if hardware.fast_precision == "float32" else hardware.fast_precision
@@ -97,6 +97,9 @@ def make_design(choices: Choices, questions: Questions, index: Index, deadline: 
     if deadline:
         workshop.rebase({"epochs": _affordable_epochs(design, deadline, ranks, work.image_count)})
         design = around_the_base()
+        choices.values |= design.base | {"time": None}
+    work.announce()
+    design.notes += [f"The base: {warning}" for warning in work.warnings()]
     return design
 
 
@@ -114,16 +117,24 @@ def _add_arms(design: Design, workshop: Workshop, comparisons: list[Comparison],
                 # The teacher's forward pass is about a third of its own step.
                 teaching = teacher.epoch_seconds / 3
                 on = replace(on, teacher=teacher.key, epoch_seconds=on.epoch_seconds + teaching)
-            if on.key == off.key and not (questions.tricks or questions.vary):
+            if on.key == off.key and not comparison.is_of_values:
                 raise InputError("it changes nothing in this recipe.")
+            if questions.asks_for_all and (
+                same := [p.name for p in design.pairs if (p.on, p.off) == (on.key, off.key)]
+            ):
+                raise InputError(f"in this recipe it is the same as {same[0]}.")
         except InputError as error:
             if questions.tricks or questions.vary:
                 raise InputError(f"{comparison.name} cannot be studied: {error}") from None
             design.skipped.append({"name": comparison.name, "reason": str(error)})
             continue
         stacked[comparison.name] = below | comparison.on
-        design.arms |= {off.key: off, on.key: on}
+        for arm in (off, on):
+            design.notes += [f"{comparison.name}: {text}" for text in arm.notes]
+            design.arms.setdefault(arm.key, arm)
         design.pairs.append(Pair(comparison.name, comparison.factor, on.key, off.key, comparison.paper))
+    if questions.tricks:  # Even where no trick has it on either side: the best recipe must beat it.
+        design.arms.setdefault((base := workshop.arm({})).key, base)
     if not design.pairs:
         raise InputError(f"Nothing can be compared: {design.skipped[0]['reason']}")
 

@@ -9,8 +9,7 @@ import numpy as np
 from ..errors import InputError
 from ..recipe import OPTIONS, flag
 from ..recipe.options import MACHINE, spell
-from .arms import Arm, Workshop
-from .comparison import Values
+from .arms import Arm, Workshop, followers
 from .design import Design
 from .runner import Result
 from .statistics import compare
@@ -58,8 +57,13 @@ def what_differs(arm: Arm, other: Arm) -> list[str]:
     return [spell(name, arm.values[name]) if name in arm.values else f"no {flag(name)}" for name in shown] + taught
 
 
-def best_arm(design: Design, results: Results, found: list[dict[str, Any]], workshop: Workshop) -> Arm:
-    """The base, changed only where the study showed a gain. Of a ladder, or of values without the base's, the best."""
+def best_arms(
+    design: Design, results: Results, found: list[dict[str, Any]], workshop: Workshop
+) -> tuple[Arm, Arm, float]:
+    """All the study's gains together, the best of them alone, and the score that the first must reach to be believed.
+
+    A gain is one that was shown; of a ladder, or of values beside which the base did not run, it is the best arm.
+    """
     means = {key: fmean(result.score(design.metric) for result in runs) for key, runs in results.items()}
     base = next((key for key, arm in design.arms.items() if arm.values == design.base and not arm.teacher), None)
     winners = []
@@ -74,9 +78,11 @@ def best_arm(design: Design, results: Results, found: list[dict[str, Any]], work
             candidates = [base, *shown]
         winners.append(max(candidates, key=means.__getitem__))
     first, *others = sorted(winners, key=means.__getitem__, reverse=True)
-    best: Arm = design.arms[first]
+    together = design.arms[first]
     for key in others:
-        changes: Values = design.arms[key].changes | best.changes
-        with suppress(InputError):  # Two gains that cannot apply together: the larger stays.
-            best = best if changes == best.changes else workshop.arm(changes)
-    return best
+        ours, theirs = together.changes, design.arms[key].changes
+        # A rate that won with one optimiser says nothing of another.
+        if theirs and not (followers(ours) & theirs.keys() or followers(theirs) & ours.keys()):
+            with suppress(InputError):  # Two gains that cannot apply together: the larger stays.
+                together = workshop.arm(theirs | ours)
+    return together, design.arms[first], means[base] if base else min(map(means.__getitem__, winners))

@@ -54,20 +54,20 @@ def _refinements(base: Values, _: str | None) -> list[Comparison]:
         ("label-smoothing", {"label_smoothing": _FULL["label_smoothing"]}, 0.40),
         ("mixup", {"mixup": _FULL["mixup"], "epochs": base["epochs"] * _LONGER_WITH_MIXUP}, 0.84),
     )
-    depth = _TEACHERS_DEPTH.get(_depth(base["model"]))
+    depth = _TEACHERS_DEPTH.get(resnet_depth(base["model"]))
     teacher = {"model": f"resnet{depth}d"} if depth else {"epochs": 2 * _LONGER_WITH_MIXUP * base["epochs"]}
     distilled = Comparison("distillation", "ladder", {}, after=smoothing.name, teacher=teacher, paper=0.36)
     both = replace(distilled, name="distillation-after-mixup", after=mixup.name, paper=0.14)
     return [cosine, smoothing, distilled, mixup, both]
 
 
-def _depth(model: str) -> int:
+def resnet_depth(model: str) -> int:
     found = re.fullmatch(r"resnet(\d+)[abcd]?", model)
     return int(found[1]) if found else 0
 
 
 def _original_resnet(model: str | None) -> str:
-    if (depth := _depth(model or "resnet50")) not in _TEACHERS_DEPTH:
+    if (depth := resnet_depth(model or "resnet50")) not in _TEACHERS_DEPTH:
         names = ", ".join(f"resnet{depth}" for depth in _TEACHERS_DEPTH)
         raise InputError(f"The tweaks are changes to a ResNet. Give --model one of {names}, not {model}.")
     return f"resnet{depth}a"

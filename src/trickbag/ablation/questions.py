@@ -1,7 +1,7 @@
 """What a study asks: from --tricks, --vary or --ladder to comparisons between changes of the base recipe."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import InputError, did_you_mean
@@ -11,7 +11,7 @@ from ..recipe.options import parse_option, spell
 from ..recipe.table import A_RUN, Trick
 from ..runs.request import Request
 from .comparison import Comparison, Values
-from .ladders import LADDERS
+from .ladders import LADDERS, resnet_depth
 
 DEFAULT_SEEDS = 5
 _LARGE_BATCH = 4
@@ -70,7 +70,11 @@ class Questions:
 
     def base(self, request: Request) -> Choices:
         """The user's choices, with what else the base must have so that every arm can apply."""
-        return Choices(request.options | self._needs(request), request.preset, request.from_file)
+        # A recorded pace fixes the steps, so that a larger batch would also train for longer.
+        from_file = {name: value for name, value in request.from_file.items() if name != "pace"}
+        if "pace" in request.options:
+            raise InputError("--pace only replays a run. Give a study --epochs or --time.")
+        return Choices(request.options | self._needs(request), request.preset, from_file)
 
     def _needs(self, request: Request) -> Values:
         given = request.from_file | request.options
@@ -104,10 +108,10 @@ class Questions:
         for option, texts in self.vary.items():
             first, *others = ({option: parse_option(option, text)} for text in texts)
             name = flag(option)[2:]
-            if not others:
-                found.append(Comparison(name, option, on=first))
-            for text, other in zip(texts[1:], others, strict=True):
-                found.append(Comparison(name if len(others) == 1 else f"{name}={text}", option, on=other, off=first))
+            sides = [(other, first) for other in others] or [(first, {})]
+            for text, (on, off) in zip(texts[-len(sides) :], sides, strict=True):
+                is_alone = len(sides) == 1 and name not in self.tricks
+                found.append(Comparison(name if is_alone else f"{name}={text}", option, on, off, is_of_values=True))
         return found
 
 
@@ -117,6 +121,11 @@ def _toggle(name: str, base: Values) -> Comparison:
     option, now = trick.option, base.get(trick.option)
     if option == "batch_size":
         return Comparison(name, option, on={option: _LARGE_BATCH * base[option]})
+    if option == "model":
+        if not (depth := resnet_depth(now or "")):
+            return Comparison(name, option, impossible="the base is not a plain ResNet, such as --model resnet50.")
+        trick = replace(trick, on=f"resnet{depth}{trick.on[-1]}", off=f"resnet{depth}{trick.off[-1]}")
+        now = f"{now}b" if now == f"resnet{depth}" else now
     is_an_amount = OPTIONS[option].kind is not SWITCH and not OPTIONS[option].kind.choices and option != "model"
     is_on = now == trick.on or (is_an_amount and now not in (None, trick.off))
     return Comparison(

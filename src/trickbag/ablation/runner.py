@@ -11,16 +11,16 @@ from typing import Any
 
 from ..console import quiet
 from ..data.index import Index
-from ..errors import TrainingDiverged
+from ..errors import InputError, TrainingDiverged
 from ..formats import VERSION, check_version
 from ..recipe import Choices
-from ..recipe.options import MAY_CHANGE
+from ..recipe.options import STUDY_MAY_CHANGE
 from ..runs.claim import Taken, holding
 from ..runs.folder import METRICS, reading, write_json
 from ..tasks.memo import FeatureMemo
 from ..training.job import Job, train_run
 from ..training.work import Work
-from .arms import Arm, Workshop
+from .arms import Arm, Workshop, digest_of_sources
 from .comparison import Values
 from .ladders import TEMPERATURE
 
@@ -35,6 +35,7 @@ class Result:
     metrics: dict[str, Any] | None = None
     samples: list[float] | None = None
     groups: list[str | None] | None = None
+    accumulate: int | None = None  # If too little memory made it more than the arm's.
 
     def score(self, metric: str) -> float:
         return self.metrics[metric] if self.metrics else 0.0
@@ -44,7 +45,7 @@ class Runner:
     def __init__(self, folder: Path, index: Index, workshop: Workshop, options: Values) -> None:
         self.folder, self.index, self.workshop = folder, index, workshop
         self.memo = FeatureMemo()
-        self.on_this_machine = {name: options[name] for name in MAY_CHANGE if name in options}
+        self.on_this_machine = {name: options[name] for name in STUDY_MAY_CHANGE if name in options}
 
     def result(self, arm: Arm, seed: int) -> Result | None:
         path = self._result_path(arm, seed)
@@ -83,6 +84,11 @@ class Runner:
     def _train(self, arm: Arm, seed: int, folder: Path, final: bool, as_teacher: bool) -> Result:
         if arm.teacher and not (self._teacher_folder(arm.teacher) / METRICS).exists():
             raise TrainingDiverged("Its teacher diverged.")
+        if digest_of_sources(arm.values) != arm.sources:
+            raise InputError(
+                f"The starting weights or the teacher have changed since {self.folder} was started. "
+                "Put them back, or start a new study."
+            )
         machine = {name: value for name, value in self.on_this_machine.items() if name not in arm.changes}
         choices = Choices({"seed": seed} | machine, held=self.recipe(arm))
         if as_teacher:
@@ -93,8 +99,9 @@ class Runner:
         with job.trained() as history:
             score = job.work.score(final)
         groups = score.groups if any(score.groups or ()) else None
+        parts = used if (used := job.trainer.recipe.accumulate) != arm.values["accumulate"] else None
         alone = (seconds := job.seconds) + (self.memo.seconds_saved - saved_before)
-        return Result(seconds, alone, history.rows[-1]["seconds"], score.metrics, score.samples(), groups)
+        return Result(seconds, alone, history.rows[-1]["seconds"], score.metrics, score.samples(), groups, parts)
 
     def _admit(self, work: Work) -> None:
         changed = f"The data has changed since {self.folder} was started. Put it back as it was, or start a new study."

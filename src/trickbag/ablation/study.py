@@ -1,6 +1,7 @@
 """One study, from its questions to its folder."""
 
 import time
+from itertools import count, islice, takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -17,7 +18,7 @@ from ..runs.folder import STUDY, replacing, write_json
 from ..team import Team
 from .arms import Arm, Workshop
 from .design import MOST_CONFIRMATIONS, Design, make_design
-from .findings import best_arm, effects, what_differs
+from .findings import best_arms, effects, what_differs
 from .questions import Questions
 from .runner import Result, Runner
 from .statistics import CONFIDENCE
@@ -38,8 +39,11 @@ class Study:
         self.workshop = Workshop(index, choices.preset_name, choices.given, design.base)
         self.workshop.data = design.data
         self.runner = Runner(folder, index, self.workshop, choices.options)
-        self.seeds = [design.base["seed"] + number for number in range(questions.seeds)]
+        # A study that is run again never drops seeds that it has.
+        every = (design.base["seed"] + number for number in count())
+        self.seeds = [*islice(every, questions.seeds), *takewhile(self._is_complete, every)]
         self.earlier = self._results(self.seeds)
+        self.seconds_before = sum(run.seconds for runs in self.earlier.values() for run in runs if run) / team.size
         self.expected = self.spent = 0.0  # Of this rank's runs so far.
 
     def run(self) -> dict[str, Any]:
@@ -55,13 +59,20 @@ class Study:
             for key, arm in design.arms.items():
                 self._run(arm, seed, self._title(key))
         team.gather(None)
-        seeds, found, best = team.from_leader(self._conclude)
+        seeds, found, (best, alone, to_beat) = team.from_leader(self._conclude)
         fresh = [self.seeds[0] + _FRESH_SEEDS_FROM + n for n in range(min(len(self.seeds), MOST_CONFIRMATIONS))]
-        for seed in fresh:
-            if seed == fresh[0] or self._has_time_for(best.seconds):
-                self._run(best, seed, "The best recipe", final=True)
-        team.gather(None)
+        if self._confirm(best, fresh) < to_beat and best.key != alone.key:
+            note("The gains do not add up: keeping only the largest.")
+            self._confirm(best := alone, fresh)
         return team.from_leader(lambda: self._publish(seeds, found, best, fresh))
+
+    def _confirm(self, arm: Arm, seeds: list[int]) -> float:
+        for seed in seeds:
+            if seed == seeds[0] or self._has_time_for(arm.seconds):
+                self._run(arm, seed, "The best recipe", final=True)
+        self.team.gather(None)
+        results = (self.runner.result(arm, seed) for seed in seeds)
+        return self.team.from_leader(lambda: fmean(run.score(self.design.metric) for run in results if run))
 
     def _design(self, choices: Choices) -> Design:
         if not (self.folder / DESIGN).exists():
@@ -72,6 +83,8 @@ class Study:
         design, seeds = self.design, len(self.seeds)
         for skipped in design.skipped:
             note(f"Left out {skipped['name']}: {skipped['reason']}")
+        for text in design.notes:
+            note(text)
         done = [design.arms[key].seconds for key, runs in self.earlier.items() for run in runs if run]
         left = (design.seconds(seeds) - sum(done)) / self.team.size
         teachers = f", {len(design.teachers)} to train teachers" if design.teachers else ""
@@ -99,24 +112,31 @@ class Study:
         """Seeds that are added to a study later are not held to its first budget."""
         if not self.deadline or len(self.seeds) != self.design.seeds:
             return True
-        before = sum(run.seconds for runs in self.earlier.values() for run in runs if run) / self.team.size
-        return expected * (self.spent / self.expected if self.expected else 1) < self.deadline.left() - before
+        return (
+            expected * (self.spent / self.expected if self.expected else 1) < self.deadline.left() - self.seconds_before
+        )
 
     def _results(self, seeds: list[int]) -> dict[str, list[Any]]:
         return {key: [self.runner.result(arm, seed) for seed in seeds] for key, arm in self.design.arms.items()}
 
-    def _conclude(self) -> tuple[list[int], list[dict[str, Any]], Arm]:
-        seeds = [seed for seed in self.seeds if all(run for (run,) in self._results([seed]).values())]
+    def _is_complete(self, seed: int) -> bool:
+        return seed < self.design.base["seed"] + _FRESH_SEEDS_FROM and all(
+            run for (run,) in self._results([seed]).values()
+        )
+
+    def _conclude(self) -> tuple[list[int], list[dict[str, Any]], tuple[Arm, Arm, float]]:
+        seeds = list(filter(self._is_complete, self.seeds))
         if len(seeds) < len(self.seeds):
             note(f"The time allowed only {len(seeds)} of the {len(self.seeds)} seeds.")
         results = self._results(seeds)
         found = effects(self.design, results)
-        return seeds, found, best_arm(self.design, results, found, self.workshop)
+        return seeds, found, best_arms(self.design, results, found, self.workshop)
 
     def _publish(self, seeds: list[int], found: list[dict[str, Any]], best: Arm, fresh: list[int]) -> dict[str, Any]:
         design, metric = self.design, self.design.metric
         confirmed = {seed: result for seed in fresh if (result := self.runner.result(best, seed))}
         runs: list[Result] = [*confirmed.values(), *(run for arm in self._results(seeds).values() for run in arm)]
+        cramped = sum(bool(run.accumulate) for run in runs)
         tests = [run.metrics.get(f"test_{metric}") for run in confirmed.values() if run.metrics]
         study = {
             "data": self.index.name,
@@ -129,6 +149,7 @@ class Study:
             "base": {"options": _options(design.base)},
             "effects": found,
             "skipped": design.skipped,
+            "notes": design.notes + [f"For lack of memory, {cramped} runs used more accumulation."] * bool(cramped),
             "best": {
                 "changes": what_differs(best, Arm(design.base, {}, 0, 0)),
                 "seeds": list(confirmed),
@@ -137,7 +158,7 @@ class Study:
                 "test_score": fmean(tests) if tests and None not in tests else None,  # type: ignore[arg-type]
             },
             "step_seconds": round(sum(run.step_seconds for run in runs), 2),
-            "seconds": round(time.monotonic() - self.started, 2),
+            "seconds": round(self.seconds_before + time.monotonic() - self.started, 2),
         }
         self.runner.tidy()
         absent: dict[str, Any] = dict.fromkeys(OPTIONS)

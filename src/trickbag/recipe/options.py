@@ -139,6 +139,7 @@ OPTIONS: dict[str, Option] = {entry.name: entry.metadata["option"] for entry in 
 NAME_OR_RUN = ("model", "backbone")
 PATHS = (*NAME_OR_RUN, "weights", "teacher")
 MAY_CHANGE = ("device", "accumulate", "checkpoint_every")  # When a run is resumed, perhaps on another machine.
+STUDY_MAY_CHANGE = ("device", "checkpoint_every")  # Batch norm sees accumulation, and arms must stay comparable.
 
 
 def flag(name: str) -> str:

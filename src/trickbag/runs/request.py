@@ -1,7 +1,7 @@
 """What was asked for, stored from a run's first moment so that `resume` can ask for it again."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import InputError
 from ..formats import VERSION, check_version
 from ..recipe import Choices, flag, read_recipe
-from ..recipe.options import MAY_CHANGE, NAME_OR_RUN, PATHS, parse_option, spell
+from ..recipe.options import MAY_CHANGE, NAME_OR_RUN, PATHS, STUDY_MAY_CHANGE, parse_option, spell
 from .folder import RECIPE, REQUEST, reading, write_json
 
 _STUDIED = ("tricks", "vary", "ladder")  # Not the seeds: a study can be given more.
@@ -37,6 +37,10 @@ class Request:
     def write(self, folder: Path) -> None:
         write_json(folder / REQUEST, {"format_version": VERSION, **asdict(self)})
 
+    @property
+    def may_change(self) -> tuple[str, ...]:
+        return STUDY_MAY_CHANGE if self.study else MAY_CHANGE
+
     def choices(self) -> Choices:
         return Choices(self.options, self.preset, self.from_file)
 
@@ -53,14 +57,14 @@ class Request:
         found += [
             f"it has another {flag(name)}" for name in _STUDIED if earlier.study.get(name) != self.study.get(name)
         ]
-        return found + differences(earlier.from_file | earlier.options, given)
+        return found + differences(earlier.from_file | earlier.options, given, self.may_change)
 
 
-def differences(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+def differences(earlier: Mapping[str, Any], now: Mapping[str, Any], ignored: Sequence[str] = MAY_CHANGE) -> list[str]:
     def shown(values: Mapping[str, Any], name: str) -> str:
         return spell(name, values[name]) if name in values else f"{flag(name)} unset"
 
-    names = [name for name in {**earlier, **now} if name not in MAY_CHANGE and earlier.get(name) != now.get(name)]
+    names = [name for name in {**earlier, **now} if name not in ignored and earlier.get(name) != now.get(name)]
     return [f"it has {shown(earlier, name)}, not {shown(now, name)}" for name in names]
 
 

@@ -56,8 +56,15 @@ class Prepared:
 
     def announce(self) -> None:
         announce(self.choices, self.data, self.planned)
+        for warning in self.warnings():
+            note(warning)
+
+    def warnings(self) -> list[str]:
         if self.known and (overlap := self._seen.count_trained(self.data.val.digests + self.data.test.digests)):
-            note(f"The start or the teacher has learnt {overlap:,} of the scored images: the score will be too high.")
+            return [
+                f"The start or the teacher has learnt {overlap:,} of the scored images: the score will be too high."
+            ]
+        return []
 
     def seconds_to_score_an_image(self) -> float:
         some = islice(self.data.val.views(), self.choices["batch_size"])

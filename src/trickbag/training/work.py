@@ -40,6 +40,9 @@ class Work(Protocol):
     def announce(self) -> None:
         """Say what the run is about to do."""
 
+    def warnings(self) -> list[str]:
+        """What makes the score misleading. `announce` says it too."""
+
     def inventory(self) -> Iterable[tuple[str, bytes]]:
         """Each input's name, and bytes that change when its content, its label or its split does."""
 

@@ -60,7 +60,7 @@ class Run(Predictor):
     def recipe(self) -> Recipe:
         stored = read_recipe(self.path / RECIPE)
         absent: dict[str, Any] = dict.fromkeys(vars(Recipe()))
-        return Recipe(**absent | stored)
+        return Recipe(**absent | {"task": self.card.task} | stored)
 
     @cached_property
     def metrics(self) -> dict[str, Any]:

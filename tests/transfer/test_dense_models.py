@@ -63,7 +63,7 @@ def test_pooling_and_its_gradient_equal_torchvisions():
     torch.manual_seed(0)
     fine, coarse = (torch.randn(2, 3, side, side + 2, requires_grad=True) for side in (16, 8))
     small, large = torch.tensor([[0, 3.5, 20, 30], [100, 90, 144, 128]]), torch.tensor([[5, 2, 140, 120.0]])
-    ours = RoiPool((8, 16), 7)({"0": fine, "1": coarse}, [large, small]).permute(0, 3, 1, 2)
+    ours = RoiPool((8, 16), 7)({"0": fine, "1": coarse}, [large, small])
     theirs = torch.cat(
         [
             roi_align(coarse, [large, large[:0]], 7, 1 / 16, 1, True),

@@ -162,11 +162,11 @@ def test_any_run_is_a_backbone_and_a_run_of_the_task_trains_further(train, train
 
 CHANGES = {
     **{"head_width": 8, "small_stem": False, "reparam": "acnet", "init": "he", "size": 64, "resize": "pad"},
-    **{"balance": 1, "epochs": 1, "batch_size": 6, "accumulate": 2, "optimizer": "muon", "lr": 0.1, "momentum": 0.5},
+    **{"balance": 1, "epochs": 1, "batch_size": 6, "accumulate": 2, "optimizer": "sgd", "lr": 0.1, "momentum": 0.5},
     **{"schedule": "step", "warmup_epochs": 0.4, "weight_decay": 0.5, "bias_decay": True, "ema": False, "seed": 1},
     **{"dropout": 0.3, "stochastic_depth": 0.3, "flip": False, "alternate_flips": False, "crop": False, "shift": 0.2},
     **{"crop_area": 0.9, "color_jitter": 0.0, "pca_noise": 0.1, "random_erasing": 0.9, "start_size": 0.5},
-    **{"label_smoothing": 0.1, "precision": "bfloat16"},
+    **{"label_smoothing": 0.1, "precision": "bfloat16", "head_lr": 0.1},
 }
 REFUSALS = {
     **{"mixup": 0.2, "cutmix": 1, "teacher": "run", "temperature": 2, "fit_head": True, "trivial_augment": True},

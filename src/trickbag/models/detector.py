@@ -10,6 +10,7 @@ from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
 from torchvision.models.detection.image_list import ImageList
+from torchvision.ops import box_iou, clip_boxes_to_image
 
 from .backbone import Pyramid
 from .roi_pool import RoiPool
@@ -17,6 +18,21 @@ from .roi_pool import RoiPool
 _ROI_SIDE = 7
 _HIDDEN_A_CHANNEL = 4
 _LEAST_SCORE = 0.01
+_CANDIDATES_A_BOX = 10
+_SMALLEST_SIDE = 1e-3  # torchvision's
+
+
+class _BoxHead(nn.Module):
+    """A convolution first, which learns where edges lie in fewer steps than linear layers alone."""
+
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.local = nn.Sequential(nn.Conv2d(width, width, 3, bias=False), nn.BatchNorm2d(width), nn.ReLU())
+        inputs = width * (_ROI_SIDE - 2) ** 2
+        self.whole = nn.Sequential(nn.Linear(inputs, hidden, bias=False), nn.BatchNorm1d(hidden), nn.ReLU())
+
+    def forward(self, pooled: Tensor) -> Tensor:
+        return self.whole(self.local(pooled).permute(0, 2, 3, 1).flatten(1))
 
 
 class Detector(FasterRCNN):
@@ -32,11 +48,6 @@ class Detector(FasterRCNN):
         """`anchor_sizes` are given for each level, and `proposals` are the boxes sampled from an image."""
         width, strides = pyramid.out_channels, pyramid.strides
         hidden = _HIDDEN_A_CHANNEL * width
-        head = nn.Sequential(
-            nn.Flatten(),
-            *(nn.Linear(width * _ROI_SIDE**2, hidden), nn.LayerNorm(hidden), nn.ReLU(inplace=True)),
-            *(nn.Linear(hidden, hidden), nn.ReLU(inplace=True)),
-        )
         predictor = FastRCNNPredictor(hidden, class_count + 1)
         nn.init.normal_(predictor.cls_score.weight, std=0.01)
         nn.init.normal_(predictor.bbox_pred.weight, std=0.001)
@@ -48,19 +59,19 @@ class Detector(FasterRCNN):
             rpn_post_nms_top_n_train=3 * proposals,
             rpn_pre_nms_top_n_test=3 * max(proposals, most_boxes),
             rpn_post_nms_top_n_test=2 * max(proposals, most_boxes),
-            box_head=head,
+            box_head=_BoxHead(width, hidden),
             box_predictor=predictor,
             box_batch_size_per_image=proposals,
             box_positive_fraction=0.5,
             box_score_thresh=_LEAST_SCORE,
-            box_detections_per_img=most_boxes,
         )
         del self.transform
         self.roi_heads.box_roi_pool = RoiPool(strides, _ROI_SIDE)
         self.multiple, self.most_boxes = strides[-1], most_boxes
 
-    def get_classifier(self) -> nn.Module:
-        return self.roi_heads.box_predictor.cls_score
+    def get_classifier(self) -> list[nn.Module]:
+        """The layers that give scores and boxes."""
+        return [*self.roi_heads.box_predictor.children(), self.rpn.head.cls_logits, self.rpn.head.bbox_pred]
 
     def forward(self, images: Tensor, targets: list[dict[str, Tensor]] | None = None) -> Any:
         """In training, the losses. Else (N, most_boxes, 6): left, top, right, bottom, score and class, best first.
@@ -70,12 +81,34 @@ class Detector(FasterRCNN):
         batch, features = self.features(images)
         # bfloat16 cannot tell pixel 257 from 256.
         with torch.autocast(images.device.type, enabled=False):
-            proposals, proposal_losses = self.rpn(batch, features, targets)
-            found, box_losses = self.roi_heads(features, proposals, batch.image_sizes, targets)
-        if self.training:
-            return proposal_losses | box_losses
-        rows = (torch.column_stack([each["boxes"], each["scores"], each["labels"] - 1]) for each in found)
-        return torch.stack([F.pad(each, (0, 0, 0, self.most_boxes - len(each))) for each in rows])
+            proposals, losses = self.rpn(batch, features, targets)
+            if self.training:
+                return losses | self.roi_heads(features, proposals, batch.image_sizes, targets)[1]
+            boxes, scores = (each.split(list(map(len, proposals))) for each in self.examine(features, proposals))
+            return torch.stack(list(map(self.select, boxes, scores, batch.image_sizes)))
+
+    def examine(self, features: dict[str, Tensor], proposals: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """Each proposal's box and score for each class."""
+        heads = self.roi_heads
+        logits, deltas = heads.box_predictor(heads.box_head(heads.box_roi_pool(features, proposals)))
+        boxes = heads.box_coder.decode_single(deltas, torch.cat(proposals))
+        return boxes[:, 4:].unflatten(1, (-1, 4)), logits.softmax(1)[:, 1:]
+
+    def select(self, boxes: Tensor, scores: Tensor, size: tuple[int, int]) -> Tensor:
+        """One image's rows. The boxes that suppression removes vote on where the one that stays lies."""
+        class_count, heads = scores.shape[1], self.roi_heads
+        boxes, scores = F.pad(boxes.flatten(0, 1), (0, 0, 0, 1)), F.pad(scores.flatten(), (0, 1))  # Never empty.
+        scores, best = scores.topk(min(len(scores), _CANDIDATES_A_BOX * self.most_boxes))
+        boxes, classes = clip_boxes_to_image(boxes[best], size), best % class_count
+        scores = scores * (scores > heads.score_thresh)
+        kept, is_real = suppress(boxes, scores, classes, heads.nms_thresh, self.most_boxes)
+        agrees = (box_iou(boxes[kept], boxes) > heads.nms_thresh) & (classes[kept, None] == classes)
+        votes = agrees * scores
+        voted = votes @ boxes / votes.sum(1, keepdim=True).clamp(min=heads.score_thresh)
+        return torch.cat([voted, scores[kept, None], classes[kept, None].to(boxes)], dim=1) * is_real[:, None]
+
+    def pooled_example(self) -> Tensor:
+        return next(self.parameters()).new_zeros(2, self.backbone.out_channels, _ROI_SIDE, _ROI_SIDE)
 
     def features(self, images: Tensor) -> tuple[ImageList, dict[str, Tensor]]:
         height, width = images.shape[2:]
@@ -83,3 +116,11 @@ class Detector(FasterRCNN):
             images = F.pad(images, (0, -width % self.multiple, 0, -height % self.multiple))
         levels = {str(level): maps.float() for level, maps in enumerate(self.backbone(images))}
         return ImageList(images, [(height, width)] * len(images)), levels
+
+
+def suppress(boxes: Tensor, scores: Tensor, groups: Tensor, iou: float, count: int) -> tuple[Tensor, Tensor]:
+    """The places of exactly `count` boxes after suppression within each group, and which of them are not filling."""
+    scores = scores * ((boxes[:, 2:] - boxes[:, :2]).amin(1) >= _SMALLEST_SIDE)
+    kept = torch.ops.torchvision.nms(boxes + (groups * (boxes.max() + 1))[:, None], scores, iou)
+    kept = torch.cat([kept, kept.new_full((count,), -1)]).index_select(0, torch.arange(count, device=kept.device))
+    return kept.clamp(min=0), (kept >= 0) & (scores[kept.clamp(min=0)] > 0)

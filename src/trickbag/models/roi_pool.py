@@ -15,7 +15,7 @@ class RoiPool(nn.Module):
         self.strides, self.side = strides, side
 
     def forward(self, features: dict[str, Tensor], boxes: list[Tensor], _: object = None) -> Tensor:
-        """(boxes, side, side, channels), for a list of each image's boxes."""
+        """(boxes, channels, side, side), for a list of each image's boxes."""
         levels = list(features.values())
         cells = torch.cat([maps.permute(0, 2, 3, 1).flatten(1, 2) for maps in levels], dim=1)
         rois = torch.cat(boxes)
@@ -46,4 +46,4 @@ class RoiPool(nn.Module):
         places = rows[:, :, None, :, None] + columns[:, None, :, None, :]
         weights = down[:, :, None, :, None] * across[:, None, :, None, :]
         corners = cells.flatten(0, 1).index_select(0, places.flatten()).unflatten(0, (-1, 4))
-        return (corners * weights.reshape(-1, 4, 1)).sum(1).unflatten(0, (-1, self.side, self.side))
+        return (corners * weights.reshape(-1, 4, 1)).sum(1).unflatten(0, (-1, self.side, self.side)).permute(0, 3, 1, 2)

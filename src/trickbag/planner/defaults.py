@@ -144,7 +144,9 @@ def default_lr(choices: Choices, model: nn.Module) -> float:
     if choices["pretrained"]:
         # AdamW's steps do not scale with the weights, and pretrained weights differ tenfold in size.
         sizes = [weight.detach().square().mean().sqrt().item() for weight in model.parameters() if weight.ndim > 1]
-        return min(6e-3, max(1e-5, median(sizes) * (0.02 if batch_norms(model) else 0.01)))
+        # Boxes and masks come in far smaller batches than the 32 that these shares are for.
+        caution = 1 if choices["task"] == "classify" else min(1, batch_size / 32) ** 0.25
+        return min(6e-3, max(1e-5, median(sizes) * (0.02 if batch_norms(model) else 0.01))) * caution
     return (0.01 if optimizer == "muon" else 3e-3) * gentleness
 
 

@@ -14,7 +14,7 @@ from ..deadline import Deadline
 from ..errors import InputError
 from ..hardware import Hardware
 from ..models import create_model, traits
-from ..models.anatomy import Cost, head_keys
+from ..models.anatomy import Cost
 from ..models.backbone import Backbone, NoFeatureMaps
 from ..models.head import BACKBONE, Head
 from ..recipe import Choices
@@ -31,6 +31,10 @@ _MULTIPLE = 32
 _SMALLEST_BOX = 8  # In pixels; a tenth of the boxes may be smaller.
 _FEWEST_EPOCHS = 12
 _IMAGES_SHOWN = {"detect": 2400, "segment": 3000}  # In a run that is long enough for its size.
+_EFFICIENCY = 0.7  # Of small batches and their heads, against a classifier's steps.
+_WORK_OF_A_CLASSIFIERS = 1.5
+_PIXELS_A_STEP = 150_000  # On fewer, a step is mostly spent on the weights.
+_HEAD_LR = 0.006
 _SMALLEST_WINDOW = 128
 
 _ONE_LABEL = "it needs one label for a whole image"
@@ -149,9 +153,8 @@ def _load_head(model: nn.Module, start: Start, classes: list[str], first_class: 
     state, before = model.state_dict(), {name: row for row, name in enumerate(start.card.classes, first_class)}
     pairs = [(row, before[name]) for row, name in enumerate(classes, first_class) if name in before]
     new, old = ([0] * first_class + [pair[side] for pair in pairs] for side in (0, 1))
-    by_class = {*head_keys(model), *(key for key in state if ".box_predictor." in key)}
     for key in state.keys() & start.tensors.keys():
-        if key in by_class:
+        if key.startswith(("classifier.", "roi_heads.box_predictor.")):
             rows = start.tensors[key].unflatten(0, (first_class + len(before), -1))[old]
             state[key].unflatten(0, (first_class + len(classes), -1))[new] = rows
         elif not key.startswith(BACKBONE):
@@ -161,7 +164,8 @@ def _load_head(model: nn.Module, start: Start, classes: list[str], first_class: 
 
 def _crop_area(choices: Choices, size: tuple[int, int]) -> float | None:
     """A segmenter learns most from many small windows. A box must mostly fit into its window."""
-    usual = 0.5 if choices["task"] == "detect" else min(0.5, max(0.1, _SMALLEST_WINDOW**2 / 2 / math.prod(size)))
+    least = 0.5 if choices["task"] == "detect" else 0.05 if choices["device"] == "cpu" else 0.2
+    usual = min(0.5, max(least, _SMALLEST_WINDOW**2 / 2 / math.prod(size)))
     return choices.values.get("crop_area", round(usual, 2)) if choices["crop"] else None
 
 
@@ -195,16 +199,19 @@ def _best_size(choices: Choices, name: str, index: AnnotatedIndex, budget: Budge
         small = np.quantile(np.sqrt(sides.prod(1)), 0.1)
         sizes = [size for size in sizes if small * size[0] / sizes[0][0] >= _SMALLEST_BOX] or sizes[:1]
     wanted = max(_IMAGES_SHOWN[index.task], choices.values.get("epochs", _FEWEST_EPOCHS / 2) * data.images)
-    for size in sizes:
-        work = cost.multiply_adds * math.prod(size) / math.prod(probe)
-        if _affordable_images(choices, budget, work, cost.trained_share(frozen), size) >= wanted:
-            break
-    return size
+    work_a_pixel, trained = cost.multiply_adds / math.prod(probe), cost.trained_share(frozen)
+    shown = {size: _affordable_images(choices, budget, work_a_pixel * math.prod(size), trained, size) for size in sizes}
+    # Windows stop shrinking at some point, and below that a smaller size buys nothing.
+    return next(size for size in sizes if shown[size] >= min(wanted, 0.75 * max(shown.values())))
 
 
 def _affordable_images(choices: Choices, budget: Budget, work: float, trained: float, size: tuple[int, int]) -> float:
-    share = math.prod(window_size(size, _crop_area(choices, size))) / math.prod(size)
-    return budget.for_fine_tuning(work) * (1 if choices["time"] else 1.5) / (work * share * (1 + 2 * trained))
+    step = work * _window_pixels(choices, size) / math.prod(size) * (1 + 2 * trained)
+    return budget.for_fine_tuning(work) * (_EFFICIENCY if choices["time"] else _WORK_OF_A_CLASSIFIERS) / step
+
+
+def _window_pixels(choices: Choices, size: tuple[int, int]) -> int:
+    return math.prod(window_size(size, _crop_area(choices, size)))
 
 
 def _suggest_optimisation(choices: Choices, budget: Budget, cost: Cost, task: str) -> None:
@@ -217,7 +224,10 @@ def _suggest_optimisation(choices: Choices, budget: Budget, cost: Cost, task: st
         choices.suggest(epochs=float(round(min(max(epochs, _FEWEST_EPOCHS), plenty))))
     # A short run gains more from many steps than from large ones.
     steps_of_sixteen = choices["epochs"] * images / 16
-    choices.suggest(batch_size=16 if steps_of_sixteen > 1000 else 8 if steps_of_sixteen > 500 else 4)
-    choices.suggest(optimizer="adamw", weight_decay=0.05, ema=True, warmup_epochs=round(choices["epochs"] / 20, 3))
+    is_small = 4 * _window_pixels(choices, choices["size"]) < _PIXELS_A_STEP and steps_of_sixteen > 50
+    choices.suggest(batch_size=16 if steps_of_sixteen > 1000 else 8 if steps_of_sixteen > 500 or is_small else 4)
+    choices.suggest(optimizer="muon", weight_decay=0.05, ema=True, warmup_epochs=round(choices["epochs"] / 20, 3))
+    if choices["optimizer"] in ("muon", "adamw") and "lr" not in choices.given:
+        choices.suggest(head_lr=_HEAD_LR)
     if task == "segment":
         choices.suggest(balance=0.5)

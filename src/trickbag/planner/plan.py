@@ -35,7 +35,7 @@ class Plan:
 
 def plan(choices: Choices, index: Index, hardware: Hardware, deadline: Deadline | None) -> Plan:
     """Settle all but what `fit_to_image_count` does, which needs the images decoded."""
-    for option in ("backbone", "head_width", "output_stride"):
+    for option in ("backbone", "head_width", "head_lr", "output_stride"):
         choices.force(option, None, "it is for detection and segmentation", overridden_by=DATA)
     data = settle_survey(choices, index)
     start = local_start(choices)

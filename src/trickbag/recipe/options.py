@@ -77,6 +77,12 @@ class Recipe:
         "nesterov", OPTIMISATION, choice("sgd", "nesterov", "adamw", "muon", "lars"), "The update rule."
     )
     lr: float = _option(0.1, OPTIMISATION, number("(0, inf)"), "The peak learning rate; never rescaled.")
+    head_lr: float | None = _option(
+        None,
+        OPTIMISATION,
+        number("(0, inf)"),
+        "The peak rate of a detector's or a segmenter's new layers, if not --lr.",
+    )
     momentum: float = _option(0.9, OPTIMISATION, number("[0, 1)"), "Momentum, or AdamW's first beta.")
     schedule: str = _option(
         "cosine", OPTIMISATION, choice("cosine", "linear", "step", "constant"), "How the rate decays."

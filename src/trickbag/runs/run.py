@@ -85,8 +85,10 @@ class Run(Predictor):
         try:
             if self.card.task != "detect":
                 return fuse(self.model, example)
-            backbone = self.model.get_submodule("backbone")  # The rest depends on the boxes, and cannot be traced.
-            return copy.deepcopy(self.model, {id(backbone): fuse(backbone, example)})
+            # What lies between these parts depends on the boxes, and cannot be traced.
+            detector: Any = self.model
+            parts = {detector.backbone: example, detector.roi_heads.box_head: detector.pooled_example()}
+            return copy.deepcopy(detector, {id(part): fuse(part, inputs) for part, inputs in parts.items()})
         except ReparamError as error:
             note(f"The network stays unfused. {error}")
             return self.model

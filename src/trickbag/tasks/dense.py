@@ -9,6 +9,7 @@ from .. import tricks
 from ..data.dense_batches import DenseBatches, window_size
 from ..hardware import Hardware
 from ..models import traits
+from ..models.anatomy import heads
 from ..models.blueprint import Blueprint, Normalize
 from ..randomness import stream
 from ..recipe import Recipe
@@ -37,7 +38,7 @@ class DenseTask:
         images, labels = batch
         with ExitStack() as hooks:
             if rate := self.recipe.dropout:
-                rng, head = stream(self.recipe.seed, f"dropout {rows.start}", step), self.model.get_classifier()
+                rng, head = stream(self.recipe.seed, f"dropout {rows.start}", step), heads(self.model)[0]
                 hooks.enter_context(head.register_forward_pre_hook(lambda _, x: tricks.dropout(x[0], rate, rng=rng)))
             inputs = self.normalize(images).contiguous(memory_format=self.hardware.memory_format)
             return self.compare(inputs, labels, step)

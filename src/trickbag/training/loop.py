@@ -95,7 +95,7 @@ class Trainer:
         loss = self._gradients_within_memory(done)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = self.lr
+                group["lr"] = self.lr * group.get("rate", 1)
             self.scaler.step(optimizer)
             optimizer.zero_grad()
         self.scaler.update()

@@ -1,6 +1,7 @@
 """The recipe's update rule."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +13,25 @@ from ..recipe import Recipe
 
 
 def make_optimizers(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
-    """One optimiser, or with Muon two. Every trained parameter is in exactly one group."""
+    """Every trained parameter is in exactly one group. A group's `rate` is its multiple of the recipe's."""
+    if recipe.task == "classify":
+        return _optimizers(model, recipe, set(model.parameters()))
+    body = set(model.get_submodule("backbone.body").parameters())
+    # Muon teaches new layers fastest, but on pretrained ones it costs more than it gains.
+    gentle = replace(recipe, optimizer="adamw") if recipe.optimizer == "muon" and recipe.pretrained else recipe
+    of_the_head = _optimizers(model, recipe, set(model.parameters()) - body)
+    for optimizer in of_the_head:
+        for group in optimizer.param_groups:
+            group["rate"] = (recipe.head_lr or recipe.lr) / recipe.lr
+    is_trained = any(parameter.requires_grad for parameter in body)
+    return of_the_head + (_optimizers(model, gentle, body) if is_trained else [])
+
+
+def _optimizers(model: nn.Module, recipe: Recipe, among: set[nn.Parameter]) -> list[Optimizer]:
+    """One optimiser, or with Muon two."""
     kernels, vectors = tricks.no_bias_decay(model, recipe.weight_decay)
+    for group in (kernels, vectors):
+        group["params"] = [parameter for parameter in group["params"] if parameter in among]
     if recipe.bias_decay:
         vectors["weight_decay"] = recipe.weight_decay
     groups = [kernels, vectors]

@@ -59,8 +59,8 @@ class Run(Predictor):
     @cached_property
     def recipe(self) -> Recipe:
         stored = read_recipe(self.path / RECIPE)
-        absent: dict[str, Any] = dict.fromkeys(vars(Recipe()))
-        return Recipe(**absent | {"task": self.card.task} | stored)
+        absent: dict[str, Any] = dict.fromkeys(vars(Recipe())) | {"task": self.card.task}
+        return Recipe(**absent | stored)
 
     @cached_property
     def metrics(self) -> dict[str, Any]:

@@ -161,8 +161,8 @@ def test_contradictions_are_refused(tmp_path):
     with pytest.raises(InputError, match=r"None of the annotations has its image.*a.xml"):
         read_index(tmp_path)
     picture(tmp_path / "train/a.jpg")
-    write_voc(tmp_path / "val/b.xml", [("Cat", 1, 1, 5, 5)])
-    with pytest.raises(InputError, match="val but not in train: the class Cat"):
+    write_voc(tmp_path / "val/b.xml", [("dog", 1, 1, 5, 5)])
+    with pytest.raises(InputError, match="val but not in train: the class dog"):
         training_classes(read_index(tmp_path))
     write(tmp_path / "train/a.json", coco_with())
     with pytest.raises(InputError, match="described twice"):
@@ -187,3 +187,63 @@ def test_the_task_is_recognised_unless_the_layout_is_ambiguous(tmp_path, capfd):
     assert "--task detect" in capfd.readouterr().err
     with pytest.raises(InputError, match="has no masks"):
         read_index(classes, "segment")
+
+
+@pytest.mark.parametrize("orientation", [2, 3, 4, 6])
+@pytest.mark.parametrize("witness", ["stored", "upright", None])
+def test_boxes_of_a_photo_whose_size_cannot_tell_follow_the_other_photos(tmp_path, orientation, witness, capfd):
+    photos = {"square": ((20, 20), orientation)} | ({"wide": ((20, 30), 8)} if witness else {})
+    for name, (shape, turn) in photos.items():
+        upright = np.zeros(shape, np.uint8)
+        upright[3:13, 2:12] = 255
+        stored = save_turned(upright, tmp_path / f"{name}.png", turn)
+        seen = stored if witness == "stored" else upright
+        rows, columns = np.nonzero(seen)
+        box = "cat", columns.min(), rows.min(), columns.max() + 1, rows.max() + 1
+        write_voc(tmp_path / f"{name}.xml", [box], "", seen.shape)
+    assert list(contents(tmp_path).values()) == [[CAT]] * len(photos)
+    assert ("EXIF turns 1 of the images" in capfd.readouterr().err) == (witness is None)
+
+
+def test_boxes_in_other_units_do_not_pass_in_silence(tmp_path, capfd):
+    picture(tmp_path / "a.jpg")
+    write(tmp_path / "boxes.json", coco_with(bbox=[0.5, 0.5, 0.25, 0.25]))
+    with pytest.raises(InputError, match=r"boxes\.json are shares of the image"):
+        read_index(tmp_path)
+    content = coco({"a.jpg": [CAT, CAT]}, {"cat": 1})
+    for bbox, is_noted in (([15, 10, 10, 8], False), ([15, 10, 25, 18], True)):
+        content["annotations"] = [annotation | {"bbox": bbox} for annotation in content["annotations"]]
+        read_index(write(tmp_path / "boxes.json", json.dumps(content)).parent)
+        assert ("2 boxes reach far beyond" in capfd.readouterr().err) == is_noted
+
+
+def test_names_that_differ_only_in_case_are_pointed_out(tmp_path, capfd):
+    picture(tmp_path / "a.jpg")
+    write_voc(tmp_path / "a.xml", [CAT, ("Cat", *CAT[1:])])
+    assert read_index(tmp_path).classes == ["Cat", "cat"]
+    assert "look alike" in capfd.readouterr().err
+
+
+def test_previews_beside_the_images_make_no_classes(tmp_path):
+    for folder in ("JPEGImages", "AnnotationsVisualization"):
+        picture(tmp_path / folder / "a.jpg")
+    write_voc(tmp_path / "Annotations/a.xml", [CAT])
+    assert contents(tmp_path) == {("JPEGImages/a.jpg", None): [CAT]}
+
+
+def test_class_folders_with_a_coco_file_get_a_hint(tmp_path, capfd):
+    boxes = {f"batch {number}/a.jpg": [CAT] for number in range(2)}
+    for name in boxes:
+        picture(tmp_path / name)
+    write(tmp_path / "annotations.json", json.dumps(coco(boxes, {"cat": 1})))
+    assert read_index(tmp_path).task == "classify"
+    assert "--task detect" in capfd.readouterr().err
+    assert contents(tmp_path, "detect") == {(name, None): [CAT] for name in boxes}
+
+
+def test_yolos_files_are_named_as_such(tmp_path, capfd):
+    picture(tmp_path / "train/images/a.jpg")
+    write(tmp_path / "train/labels/a.txt", "0 0.5 0.5 0.2 0.2")
+    with pytest.raises(InputError):
+        read_index(tmp_path)
+    assert "Export the boxes as COCO or Pascal VOC" in capfd.readouterr().err

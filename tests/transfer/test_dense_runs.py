@@ -14,7 +14,7 @@ import timm
 import torch
 from pictures import noisy, same_weights, save, weights
 from PIL import Image
-from rectangles import DENSE, make_masks, save_turned, scene, with_palette, write, write_voc
+from rectangles import DENSE, make_boxes, make_masks, save_turned, scene, with_palette, write, write_voc
 from torchvision.ops import box_iou
 
 import trickbag
@@ -113,6 +113,25 @@ def test_unsplit_voc_with_copies_a_damaged_file_and_empty_images(train, tmp_path
     assert run.metrics["boxes"] == 4
     assert (run.path / "history.csv").read_text().splitlines()[1].split(",")[5] == "0"  # No step was skipped.
     assert "<bdi>&lt;script&gt;" in (run.path / "report.html").read_text()
+
+
+def test_data_that_cannot_give_a_step_or_a_score_is_refused(train, detector, tmp_path):
+    with pytest.raises(InputError, match="Only one image is left to train on"):
+        train(make_masks(tmp_path / "two", {"train": 2}))
+    labels = make_boxes(tmp_path / "crowds", {"train": 8, "val": 1}) / "val/_annotations.coco.json"
+    labels.write_text(labels.read_text().replace('"bbox"', '"iscrowd": 1, "bbox"'))
+    for command in (train, lambda data: trickbag.evaluate(detector, data)):
+        with pytest.raises(InputError, match="no label that is scored"):
+            command(tmp_path / "crowds")
+
+
+def test_other_masks_are_scored_by_their_own_list_of_classes_or_with_a_note(segmenter, tmp_path, capfd):
+    turned = {"paint": lambda mask: Image.fromarray(2 - mask), "legend": ("red", "blue", "ground")}
+    own = trickbag.evaluate(segmenter, make_masks(tmp_path / "own", {"val": 2}, seed=4, **turned))
+    assert "in training" not in capfd.readouterr().err
+    bare = trickbag.evaluate(segmenter, make_masks(tmp_path / "bare", {"val": 2}, seed=4, legend=None))
+    assert "to mean what they did in training" in capfd.readouterr().err
+    assert own["miou"] == bare["miou"] > 70
 
 
 def test_crops_that_are_all_ignored_keep_the_loss_finite(train, tmp_path):

@@ -136,3 +136,48 @@ def test_blurred_masks_are_refused(tmp_path):
         read_index(lay_out(tmp_path / "edges", smoothed))
     with pytest.raises(InputError, match="is a JPEG"):
         read_index(lay_out(tmp_path / "jpeg", PATTERN.repeat(8, 0).repeat(8, 1), where="masks/{}.jpg"))
+
+
+def test_the_mask_of_an_upside_down_photo_follows_the_other_masks(tmp_path):
+    for name, orientation in (("sideways", 6), ("upside down", 3)):
+        save(save_turned(PATTERN, tmp_path / f"images/{name}.png", orientation).copy(), tmp_path / f"masks/{name}.png")
+    assert read(tmp_path)[1] == [PATTERN.tolist()] * 2
+
+
+def test_white_is_one_class_in_grey_and_palette_masks(tmp_path):
+    shape = PATTERN.clip(0, 1)
+    lay_out(tmp_path, shape * 255, with_palette(shape, [(0, 0, 0), (255, 255, 255)]))
+    assert read(tmp_path)[1] == [shape.tolist()] * 2
+
+
+def test_255_is_never_ignored_in_silence(tmp_path, capfd):
+    lay_out(tmp_path / "three", np.array([0, 128, 255], np.uint8)[PATTERN])
+    assert read(tmp_path / "three")[0] == ["0", "128"]
+    assert "25.0% of the masks' pixels" in capfd.readouterr().err
+
+    models = read_index(lay_out(tmp_path / "0 and 1", PATTERN.clip(0, 1))).legend
+    with pytest.raises(InputError, match="the model does not list: 255"):
+        read_index(lay_out(tmp_path / "0 and 255", PATTERN.clip(0, 1) * 255), "segment", models)
+
+
+def test_numbers_in_palettes_that_disagree_are_doubted(tmp_path, capfd):
+    write(tmp_path / "classes.json", '["a", "b", "c"]')
+    for other, is_doubted in ((PAINTS, False), (PAINTS[::-1], True)):
+        read(lay_out(tmp_path, with_palette(PATTERN, PAINTS), with_palette(PATTERN, other)))
+        assert ("palettes differ" in capfd.readouterr().err) == is_doubted
+
+
+@pytest.mark.parametrize("mask", [PATTERN.astype(np.float32) / 2, PATTERN.astype(np.int32) - 1], ids=["soft", "-1"])
+def test_fractions_and_negative_numbers_are_refused(tmp_path, mask):
+    with pytest.raises(InputError, match=r"0\.tif must hold whole numbers"):
+        read(lay_out(tmp_path, mask, where="masks/{}.tif"))
+
+
+def test_masks_under_other_names_are_read_or_pointed_out(tmp_path, capfd):
+    assert read(lay_out(tmp_path / "a", PATTERN, where="GT/{}.png"))[1] == [PATTERN.tolist()]
+    read_index(lay_out(tmp_path / "b", PATTERN, images="all_images/{}.jpg", where="all_masks/{}.png"))
+    assert "name the folders images/ and masks/" in capfd.readouterr().err
+    for name in ("benign", "malignant"):
+        lay_out(tmp_path / "c" / name, PATTERN, images="{}.png", where="{}_mask.png")
+    read_index(tmp_path / "c", "classify")
+    assert "2 files as images that look like masks" in capfd.readouterr().err

@@ -33,6 +33,10 @@ class Sample:
         """Every class in the image."""
         return (self.label,)
 
+    @property
+    def can_be_scored(self) -> bool:
+        return bool(self.labels)
+
 
 @dataclass(frozen=True)
 class Index:

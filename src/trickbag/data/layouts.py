@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..console import note
 from ..errors import InputError, did_you_mean, some_of
-from .annotations import Legend, read_annotated, recognise
+from .annotations import Legend, note_unread_labels, read_annotated, recognise
 from .folders import METADATA, read_folder
 from .index import Index, Sample, Split, loosely, split_named
 from .limits import check_class_count
@@ -94,7 +94,10 @@ def _name_for(path: Path, name: str) -> str:
 def _folder_index(path: Path, name: str, task: str | None = "classify", legend: Legend | None = None) -> Index:
     tree = scan(path)
     if (task := task or recognise(tree)) != "classify":
-        return read_annotated(tree, name, task, legend)
+        annotated = read_annotated(tree, name, task, legend)
+        _check_spellings(path, annotated.samples)
+        return annotated
+    note_unread_labels(tree)
     samples = read_folder(tree)
     others = tree.all_other_files()
     used = {sample.path for sample in samples} if others else set()
@@ -118,7 +121,7 @@ def _index(source: Path, root: Path | None, name: str, samples: list[Sample], ig
 def _check_spellings(source: Path, samples: list[Sample]) -> None:
     """`Cat` in train and `cat` in val is a slip; `A` beside `a` in one split may be meant."""
     spellings: dict[str, dict[Split | None, set[str]]] = defaultdict(lambda: defaultdict(set))
-    for label, split in {(sample.label, sample.split) for sample in samples}:
+    for label, split in {(label, sample.split) for sample in samples for label in sample.labels}:
         number = re.fullmatch(r"0*(\d+)(\.0+)?", label)  # spreadsheets write 7 as 7.0, and 007 as 7
         spellings[number[1] if number else loosely(label)][split].add(label)
     alike = []

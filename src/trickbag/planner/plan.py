@@ -79,6 +79,8 @@ def settle_survey(choices: Choices, index: Index) -> Survey:
 
 
 def fit_to_image_count(choices: Choices, planned: Plan, images: int, hardware: Hardware) -> None:
+    if images < 2:
+        raise InputError("Only one image is left to train on, and a batch needs two. Add more, or cut it into tiles.")
     if choices["batch_size"] > images:
         choices.shrink("batch_size", images, f"there are only {images} training images")
     batch_size, epochs = choices["batch_size"], choices["epochs"]

@@ -45,6 +45,7 @@ def score(model: Predictor, index: Index, split: str | None = None) -> dict[str,
         return score(model, index, "test" if _has_test(index) else "all")
     if not scored:
         raise InputError(f"{index.root} has no readable image in a {name} split. --split all scores every image.")
+    refuse_nothing_to_score(scored, index, name)
     return judge.scores(findings) | {
         "split": name,
         "trained_on": model.seen.count_trained(digests),
@@ -57,6 +58,14 @@ def refuse_unknown_classes(model: Predictor, samples: list[Sample]) -> None:
     if strangers := sorted({label for sample in samples for label in sample.labels} - {*model.classes}):
         raise InputError(
             f"The model does not know the class {some_of(strangers)}. Its classes are {some_of(model.classes, 10)}."
+        )
+
+
+def refuse_nothing_to_score(samples: list[Sample], index: Index, split: str) -> None:
+    if not any(sample.can_be_scored for sample in samples):
+        raise InputError(
+            f"The {split} split of {index.root} has no label that is scored. "
+            "Add some that are not difficult, crowds or ignored."
         )
 
 

@@ -13,11 +13,11 @@ from ..data.dataset import Split
 from ..data.dense_batches import BoxBatches, MaskBatches, dense_zoom
 from ..data.index import Index
 from ..deadline import Deadline
-from ..errors import InputError
 from ..hardware import Hardware
 from ..planner.dense import plan_dense
 from ..recipe import Choices, Recipe
 from ..report.dense import write_dense_report
+from ..runs.evaluation import refuse_nothing_to_score
 from ..runs.judges import interpreter_for
 from ..tasks.dense import DenseTask
 from ..tasks.detect import Detect
@@ -34,10 +34,7 @@ class DenseWork(Prepared):
         assert isinstance(index, AnnotatedIndex)
         planned = plan_dense(choices, index, hardware, deadline)
         super().__init__(choices, index, hardware, deadline, planned, dense_zoom(choices["crop_area"]))
-        if not any(sample.labels for sample in self.data.val.samples):
-            raise InputError(
-                f"No validation image in {index.root} has a label, so there is nothing to score. Add some."
-            )
+        refuse_nothing_to_score(self.data.val.samples, index, "val")
         self.interpreter = interpreter_for(self.run.card)
         self.metric = self.interpreter.metric
 

@@ -1,6 +1,6 @@
 """Boxes and masks, as labelling tools export them, read into an index like that of class folders."""
 
-from .layouts import read_annotated, recognise
+from .layouts import note_unread_labels, read_annotated, recognise
 from .legend import IGNORED, Legend
 from .samples import Annotated, AnnotatedIndex, Box, Boxed, Masked
 
@@ -12,6 +12,7 @@ __all__ = [
     "Boxed",
     "Legend",
     "Masked",
+    "note_unread_labels",
     "read_annotated",
     "recognise",
 ]

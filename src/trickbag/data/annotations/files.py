@@ -12,7 +12,10 @@ from ..limits import check_label_file
 from ..scan import IMAGE_EXTENSIONS, Folder
 
 IMAGE_FOLDERS = frozenset({"images", "image", "imgs", "img", "jpegimages", "img_dir"})
-LABEL_FOLDERS = frozenset({"annotations", "labels", "ann_dir", "masks", "mask", "segmentationclass"})
+LABEL_FOLDERS = frozenset(
+    {"annotations", "annotation", "labels", "label", "ann_dir", "masks", "mask", "segmentationclass"}
+    | {"gt", "ground_truth", "groundtruth"}
+)
 _LISTS = "imagesets"
 _REST_OF_TRAINING = "trainval"
 

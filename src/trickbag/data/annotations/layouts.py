@@ -1,18 +1,20 @@
 """Tells boxes and masks from class folders, and reads them into an index."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from ...console import note
-from ...errors import InputError
+from ...errors import InputError, some_of
 from ..folders import METADATA
 from ..index import loosely
 from ..limits import check_class_count
 from ..scan import Folder
 from .boxes import fit_to_images
 from .coco import coco_files, read_coco
-from .files import IMAGE_FOLDERS, Images, files_ending, split_of_folder
+from .files import IMAGE_FOLDERS, LABEL_FOLDERS, Images, files_ending, split_of_folder
 from .legend import IGNORED, Legend
 from .masks import mask_files, read_masks
 from .omissions import Omissions
@@ -20,6 +22,7 @@ from .samples import Annotated, AnnotatedIndex
 from .voc import read_voc, voc_files
 
 _INSTANCE_MASKS = "segmentationobject"
+_MOST_JSON_FILES_TRIED = 20  # More are sidecars, one for each image.
 _EXPECTED = {
     "detect": "boxes. Detection needs Pascal VOC .xml files or COCO .json files in the folder, with their images",
     "segment": "masks. Segmentation needs images/ beside masks/, or VOC's JPEGImages/ beside SegmentationClass/",
@@ -34,14 +37,32 @@ def recognise(tree: Folder) -> str:
     if not (masks or files_ending(tree, ".xml") or files_ending(tree, ".json")):
         return "classify"
     photos = set(_photos(tree, masks))
-    if len(_class_like_folders(tree, photos)) > 1 and 2 * len(masks) < len(photos):
-        if files_ending(tree, ".xml"):
-            note("Taking the labels from the names of the folders. For the boxes in the .xml files, add --task detect.")
+    folders = {*map(loosely, _class_like_folders(tree, photos))}
+    # LabelMe's converters put folders of previews beside JPEGImages/.
+    if len(folders) > 1 and "jpegimages" not in folders and 2 * len(masks) < len(photos):
+        if files_ending(tree, ".xml") or _has_coco_file(tree):
+            note("Taking the labels from the names of the folders. For the annotation files' boxes, add --task detect.")
         return "classify"
     has_boxes = any(voc_files(tree)) or any(coco_files(tree))
     if has_boxes and masks:
         raise InputError(f"{tree.path} has both boxes and masks. Choose with --task detect or --task segment.")
     return "detect" if has_boxes else "segment" if masks else "classify"
+
+
+def note_unread_labels(tree: Folder) -> None:
+    """Of a folder that is read as class folders, say what looks like boxes or masks."""
+    if masks := mask_files(tree):
+        note(f"Reading {len(masks):,} files as images that look like masks: {some_of(masks, 3)}.")
+        return
+    for folder in tree.walk():
+        words = {sub: {*re.findall("[a-z]+", sub.name.lower())} for sub in folder.folders}
+        for sub in words if any(each & IMAGE_FOLDERS for each in words.values()) else ():
+            if words[sub] & LABEL_FOLDERS and sub.has_images():
+                note(f"Reading {sub.path} as a class. For segmentation, name the folders images/ and masks/.")
+                return
+            if words[sub] == {"labels"} and files_ending(sub, ".txt"):
+                note(f"YOLO's text files, as in {sub.path}, are not read. Export the boxes as COCO or Pascal VOC.")
+                return
 
 
 def read_annotated(tree: Folder, name: str, task: str, legend: Legend | None = None) -> AnnotatedIndex:
@@ -68,6 +89,12 @@ def read_annotated(tree: Folder, name: str, task: str, legend: Legend | None = N
         raise InputError(f"The masks in {tree.path} have {len(classes):,} classes, and the limit is {IGNORED}.")
     samples = [replace(sample, label=min(sample.present, key=sizes.__getitem__, default="")) for sample in samples]
     return AnnotatedIndex(tree.path, name, list(samples), classes, {}, task=task, legend=legend)
+
+
+def _has_coco_file(tree: Folder) -> bool:
+    with suppress(InputError):  # Among class folders a damaged file does not matter.
+        return len(files_ending(tree, ".json")) <= _MOST_JSON_FILES_TRIED and any(coco_files(tree))
+    return False
 
 
 def _photos(tree: Folder, masks: list[str]) -> list[str]:

@@ -1,10 +1,11 @@
 """Pairs masks with their images, and works out what their values mean."""
 
 import zlib
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...console import note
 from ...errors import InputError, some_of
 from ..decode import header
 from ..index import Split, loosely
@@ -15,6 +16,7 @@ from .legend import IGNORED, LEGEND, Legend, Value, find_legend
 from .omissions import Omissions
 from .pixels import Tone, read_mask
 from .samples import Masked
+from .turns import Photo, turns_of_labels
 
 _SUFFIX = "_mask"
 _SHAPE_TOLERANCE = 0.03
@@ -58,11 +60,21 @@ def read_masks(tree: Folder, images: Images, omitted: Omissions, known: Legend |
             pairs.append(_Pair(str(image), mask, splits))
     contents = list(map_in_threads(_content, [str(pair.mask) for pair in pairs]))
     origin, legend = find_legend(tree) or ("the model", known)
-    legend = _with_void(legend or _deduced(tree.path, contents))
+    if known and legend is known and any(name not in (None, str(value)) for value, name in known.meanings):
+        note(f"{tree.path} has no {LEGEND}: taking its masks' values to mean what they did in training.")
+    if legend and not legend.is_coloured and _palettes_disagree(contents):
+        note(
+            f"The masks' palettes differ, yet {origin} names numbers. If a program has rewritten the masks, "
+            f"their numbers mean nothing: name the colours in {LEGEND}."
+        )
+    legend = _with_void(legend or _deduced(tree.path, contents), contents, is_the_datas=legend is not known)
     meanings = dict(legend.meanings)
+    photos = [_photo(pair, content.shape) for pair, content in zip(pairs, contents, strict=True)]
 
     samples = []
-    for (image, mask, splits), content in zip(pairs, contents, strict=True):
+    for (image, mask, splits), content, photo, turn in zip(
+        pairs, contents, photos, turns_of_labels(photos), strict=True
+    ):
         if strangers := [tone for tone in content.tones if tone.value(legend) not in meanings]:
             shown = [tone.colour if tone.value(legend) is None else tone.value(legend) for tone in strangers]
             raise InputError(
@@ -71,8 +83,7 @@ def read_masks(tree: Folder, images: Images, omitted: Omissions, known: Legend |
             )
         names = {meanings[tone.value(legend)] for tone in content.tones}
         present = tuple(sorted(filter(None, names)))
-        shape, orientation = _aligned(image, mask, content.shape)
-        facts: dict[str, Any] = {"source": str(mask), "shape": shape, "present": present, "orientation": orientation}
+        facts: dict[str, Any] = {"source": str(mask), "shape": photo.shape, "present": present, "orientation": turn}
         samples += [Masked(image, "", split, content=content.checksum, **facts) for split in splits]
     return samples, legend
 
@@ -86,14 +97,17 @@ def _content(path: str) -> _Content:
     return _Content((mask.codes.shape[0], mask.codes.shape[1]), tones, mask.has_palette, checksum)
 
 
-def _aligned(image: str, mask: Path, mask_shape: tuple[int, int]) -> tuple[tuple[int, int], int]:
-    """The upright image's shape, and the turn that brings the mask onto it."""
+def _photo(pair: _Pair, mask_shape: tuple[int, int]) -> Photo:
+    image, mask, _ = pair
     if not (found := header(image)):
-        return (1, 1), 1  # The cache will name it, and leave it out.
+        return Photo(image, (1, 1), 1, True, True)  # The cache will name it, and leave it out.
     (height, width), orientation = found
-    for turn, (rows, columns) in [(1, mask_shape), *[(orientation, mask_shape[::-1])] * (orientation >= 5)]:
-        if abs(rows * width / (columns * height) - 1) <= _SHAPE_TOLERANCE:
-            return (height, width), turn
+    upright, sideways = (
+        abs(rows * width / (columns * height) - 1) <= _SHAPE_TOLERANCE
+        for rows, columns in (mask_shape, mask_shape[::-1])
+    )
+    if upright or (sideways and orientation >= 5):
+        return Photo(image, (height, width), orientation, upright, sideways)
     raise InputError(
         f"{mask} is {mask_shape[1]}x{mask_shape[0]} pixels, and its image {image} is {width}x{height}. "
         "A mask must have its image's proportions."
@@ -103,13 +117,9 @@ def _aligned(image: str, mask: Path, mask_shape: tuple[int, int]) -> tuple[tuple
 def _deduced(root: Path, contents: list[_Content]) -> Legend:
     """Without a legend each value is a class, named after itself."""
     tones: Counter[Tone] = Counter()
-    colours_of: dict[int | None, set[str | None]] = defaultdict(set)
     for content in contents:
         tones.update(content.tones)
-        for tone in content.tones if content.has_palette else ():
-            colours_of[tone.number].add(tone.colour)
-    # Programs that shrink PNG files give each its own palette, whose indices then mean nothing.
-    is_coloured = any(tone.number is None for tone in tones) or any(len(seen) > 1 for seen in colours_of.values())
+    is_coloured = any(tone.number is None for tone in tones) or _palettes_disagree(contents)
     values: Counter[Value] = Counter()
     for tone, count in tones.items():
         values[str(tone.colour) if is_coloured else tone.number or 0] += count
@@ -119,12 +129,28 @@ def _deduced(root: Path, contents: list[_Content]) -> Legend:
             f"Save them without smoothing; if these are classes, list them in a {LEGEND}."
         )
     is_binary = values.keys() <= {0, IGNORED}
+    if IGNORED in values and not is_binary:
+        note(
+            f"Ignoring the {values[IGNORED] / values.total():.1%} of the masks' pixels that are {IGNORED}. "
+            f"If that is a class, name the classes in a {LEGEND}."
+        )
     return Legend(
         tuple((value, str(value)) for value in sorted(values) if is_binary or value != IGNORED) or ((0, "0"),)
     )
 
 
-def _with_void(legend: Legend) -> Legend:
-    """The number 255 marks pixels to ignore, unless it is a class."""
+def _palettes_disagree(contents: list[_Content]) -> bool:
+    """Programs that shrink PNG files give some or all their own palette, whose indices then mean nothing."""
+    indexed = {tone for content in contents if content.has_palette for tone in content.tones}
+    greys = {tone.colour: tone.number for content in contents if not content.has_palette for tone in content.tones}
+    return len({tone.number for tone in indexed}) < len(indexed) or any(
+        greys.get(tone.colour) not in (None, 0, tone.number) for tone in indexed
+    )
+
+
+def _with_void(legend: Legend, contents: list[_Content], is_the_datas: bool) -> Legend:
+    """The number 255 marks pixels to ignore, unless it is a class. Beside only 0 it is one, and needs a name."""
+    if {tone.number for content in contents for tone in content.tones} == {0, IGNORED}:
+        return legend if is_the_datas else Legend(tuple(pair for pair in legend.meanings if pair != (IGNORED, None)))
     is_open = not legend.is_coloured and IGNORED not in dict(legend.meanings)
     return Legend((*legend.meanings, (IGNORED, None))) if is_open else legend

@@ -37,7 +37,10 @@ def read_mask(path: str, orientation: int = 1) -> Mask:
     image, kind = opened_upright(path)
     image = turned(_two_levels(image, path) if kind == "JPEG" else image, orientation)
     if image.mode.startswith(("I", "F")):
-        codes = np.asarray(image).astype(np.int64)
+        numbers = np.asarray(image)
+        if not (np.isfinite(numbers) & (numbers >= 0) & (numbers == np.floor(numbers))).all():
+            raise InputError(f"{path} must hold whole numbers from 0 up, with {IGNORED} for pixels to ignore.")
+        codes = numbers.astype(np.int64)
         counts = dict(zip(*(part.tolist() for part in np.unique(codes, return_counts=True)), strict=True))
         return Mask(codes, {code: Tone(code, None) for code in counts}, counts, False)
     if image.mode in ("1", "L", "P"):

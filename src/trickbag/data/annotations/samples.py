@@ -30,6 +30,10 @@ class Boxed(Annotated):
     boxes: tuple[Box, ...]
 
     @property
+    def can_be_scored(self) -> bool:
+        return any(not (box.difficult or box.crowd) for box in self.boxes)
+
+    @property
     def content(self) -> bytes:
         """It changes when the labels do."""
         return ascii(self.boxes).encode()

@@ -18,6 +18,8 @@ from ..runs.run import Run
 class Teacher:
     def __init__(self, path: Path, classes: list[str], device: str) -> None:
         self.run, self.classes = Run.open(path, device), classes
+        if self.run.card.task != "classify":
+            raise InputError(f"The teacher {path} was trained to {self.run.card.task}. Give a classifier's run.")
         numbers = {name: number for number, name in enumerate(self.run.classes)}
         if unknown := [name for name in classes if name not in numbers]:
             raise InputError(

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from all_at_once import METRICS, check_run, jobs_with_everything
 from pictures import QUICK, make_classes, same_weights, weights
 
 import trickbag
@@ -23,7 +24,7 @@ def folder_of(tmp_path_factory, train, val):
 
 
 @pytest.fixture(scope="module")
-def ranks(shapes, foreign_weights, tmp_path_factory):
+def ranks(shapes, trained, foreign_weights, tmp_path_factory):
     scratch, plain = tmp_path_factory.mktemp("ranks"), QUICK | {"data": str(shapes)}
     tuned = plain | {"model": "test_resnet", "weights": str(foreign_weights), "pretrained": None, "epochs": 4}
     tuned |= {"mixup": 0.4, "dropout": 0.2, "ema": True, "validate_every": 1}
@@ -43,6 +44,7 @@ def ranks(shapes, foreign_weights, tmp_path_factory):
         "three images": plain | {"data": folder_of(tmp_path_factory, {"red": 2, "blue": 1}, {"red": 1}), "epochs": 3},
         "timed": plain | {"epochs": None, "time": "20s"},
         "study": plain | {"tricks": "mixup", "seeds": 2, "epochs": 2},
+        **jobs_with_everything(scratch, trained.path),
     }
     (scratch / "jobs.json").write_text(json.dumps(jobs))
     launch = ["--nproc-per-node=2", "--max-restarts=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
@@ -57,7 +59,12 @@ def ranks(shapes, foreign_weights, tmp_path_factory):
     assert done.returncode == 0, done.stderr
     first, second = (json.loads((scratch / f"rank{rank}.json").read_text()) for rank in range(2))
     return SimpleNamespace(
-        jobs=jobs, seen=first, other=second, notes=done.stderr, open=lambda name: trickbag.load(scratch / name)
+        jobs=jobs,
+        seen=first,
+        other=second,
+        notes=done.stderr,
+        folder=scratch,
+        open=lambda name: trickbag.load(scratch / name),
     )
 
 
@@ -107,6 +114,11 @@ def test_a_compiled_runs_checkpoint_has_the_networks_own_names(ranks):
 
 def test_a_time_budget_ends_on_the_same_step_on_all_ranks(ranks):
     assert ranks.seen["timed steps"] == ranks.other["timed steps"] == sum(ranks.open("timed").recipe.pace) > 10
+
+
+@pytest.mark.parametrize("task", METRICS)
+def test_each_task_takes_every_feature_at_once(ranks, task):
+    check_run(ranks.folder / task, task, ranks.jobs[task])
 
 
 def test_a_study_spreads_its_runs_and_finds_what_one_process_does(ranks, tmp_path):

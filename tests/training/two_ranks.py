@@ -10,7 +10,9 @@ from functools import partial
 from multiprocessing import shared_memory
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
 import torch
+from all_at_once import METRICS, stream_stop_and_resume
 
 import trickbag
 from trickbag.planner import budget
@@ -53,6 +55,9 @@ except KeyboardInterrupt:
     except trickbag.InputError as error:
         seen["refusal"] = str(error)
     seen["stopped"] = trickbag.resume("stopped").metrics
+
+for task in METRICS:
+    stream_stop_and_resume(jobs[task], task)
 
 steps.clear()
 seen["study"] = trickbag.ablate(out="study", **jobs["study"])

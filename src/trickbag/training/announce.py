@@ -25,7 +25,8 @@ def announce(choices: Choices, data: Dataset, planned: Plan) -> None:
 
     parameters = sum(parameter.numel() for parameter in planned.model.parameters())
     origin = "pretrained" if recipe.pretrained else "from scratch"
-    length = f"about {recipe.epochs:.1f} epochs" if recipe.time else f"{step_count(recipe, len(data.train)):,} steps"
+    guess = f"about {recipe.epochs:.1f} epochs" if recipe.epochs >= 1 else "under one epoch"
+    length = guess if recipe.time else f"{step_count(recipe, len(data.train)):,} steps"
     note(
         f"Plan: {_HEADS[recipe.task]}{planned.blueprint.name} ({parameters / 1e6:.1f} M parameters, {origin}), "
         f"{length} on {recipe.device} in {recipe.precision}."

@@ -22,6 +22,7 @@ NOT_TRICKS = {
     "momentum",
 }
 NOT_TRICKS |= {"weight_decay", "seed", "temperature", "crop_area", "device", "validate_every", "time", "pace"}
+NOT_TRICKS |= {"task", "backbone", "head_width", "head_lr", "output_stride"}  # See tests/transfer.
 SMALLER = {1024: 8, 256: 4}  # Batches that this data can fill.
 
 

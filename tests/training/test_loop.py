@@ -190,9 +190,9 @@ def test_the_teacher_gets_the_students_mixed_crop_in_its_own_preprocessing(train
     capfd.readouterr()
     student = train(teacher=teacher.path, mixup=1, precision="float32")
 
-    enlarged = torch.nn.functional.interpolate(crops[-1][0], (32, 32), mode="bilinear")
+    enlarged = torch.nn.functional.interpolate(crops[5][0], (32, 32), mode="bilinear")
     expected = teacher.model.eval()((enlarged - 0.5) / 0.5)[:, 1:]
-    torch.testing.assert_close(answers[-1], expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(answers[5], expected, atol=1e-4, rtol=0)
     assert f"The teacher scores {student.metrics['teacher_top1']:.2f}%" in capfd.readouterr().err
 
 

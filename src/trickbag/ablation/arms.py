@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 
+from ..console import quiet
 from ..data.index import Index
 from ..deadline import Deadline
 from ..errors import InputError
@@ -111,7 +112,7 @@ class Workshop:
 
     def _make(self, choices: Choices, changes: Values) -> Arm:
         hardware = find_hardware(choices["device"])
-        with hardware.tuned(), explaining_lack_of_memory():
+        with hardware.tuned(), explaining_lack_of_memory(), quiet():
             started = time.monotonic()
             work = make_work(choices, self.index, hardware, None)
             set_up = time.monotonic() - started

@@ -1,5 +1,6 @@
 """The planner's rules, on described data: nothing is read, downloaded or trained."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -73,3 +74,10 @@ def test_muon_unless_it_would_outlast_the_step(name, optimizer):
     choices, data = Choices({"size": 96, "batch_size": 64}), budget()
     defaults.suggest_scratch(choices, data, built(name), data.cost(built(name), (96, 96)))
     assert choices["optimizer"] == optimizer
+
+
+def test_a_faster_kernel_does_not_move_the_middle_of_a_network():
+    """Winograd brings ResNet-18's layers 2 to 4 down to about half of its time, though they are most of its work."""
+    timed = replace(budget(work=1e13), winograd=True)
+    untimed = fine_tuning(budget(), model="resnet18", size=160)
+    assert fine_tuning(timed, model="resnet18", size=160).freeze == untimed.freeze == 3

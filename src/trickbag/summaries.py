@@ -51,11 +51,13 @@ def _ablate(result: dict[str, Any]) -> list[str]:
     lines = [f"{'':{width}}  change  {result['confidence']}% interval (all)   time  verdict"]
     for effect in effects:
         share = effect["seconds"] / effect["seconds_without"]
-        remarks = [f"{effect['diverged']} of its runs diverged." * bool(effect["diverged"]), effect["to_settle"]]
         lines.append(
             f"{effect['name']:{width}}  {effect['delta']:+6.2f}  {effect['low']:+7.2f} to {effect['high']:+7.2f}  "
-            f"{share:+5.0%}  {'. '.join([effect['verdict'], ' '.join(filter(None, remarks))]).rstrip('. ')}"
+            f"{share:+5.0%}  {effect['verdict']}"
         )
+        diverged = f"{effect['diverged']} of its runs diverged." * bool(effect["diverged"])
+        remarks = f"{effect['with']} against {effect['without']}.", diverged, effect["to_settle"]
+        lines.append(f"    {' '.join(filter(None, remarks))}")
     best = result["best"]
     test = f", and {best['test_score']:.2f}% on the test split" if best["test_score"] is not None else ""
     return [

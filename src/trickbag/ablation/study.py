@@ -36,6 +36,7 @@ class Study:
         self.design = design = team.from_leader(lambda: self._design(choices))
         if not all(team.gather((folder / DESIGN).exists())):
             raise InputError(f"The ranks take their runs from {folder}. Give an --out that every machine shares.")
+        self.base = Arm(design.base, {}, 0, 0)
         self.workshop = Workshop(index, choices.preset_name, choices.given, design.base)
         self.workshop.data = design.data
         self.runner = Runner(folder, index, self.workshop, choices.options)
@@ -56,8 +57,8 @@ class Study:
         for number, seed in enumerate(self.seeds):
             if number >= 2 and not self._has_time_for(a_round / team.size + a_round / len(design.arms)):
                 break
-            for key, arm in design.arms.items():
-                self._run(arm, seed, self._title(key))
+            for arm in design.arms.values():
+                self._run(arm, seed, " ".join(what_differs(arm, self.base)) or "The base")
         team.gather(None)
         seeds, found, (best, alone, to_beat) = team.from_leader(self._conclude)
         fresh = [self.seeds[0] + _FRESH_SEEDS_FROM + n for n in range(min(len(self.seeds), MOST_CONFIRMATIONS))]
@@ -100,13 +101,6 @@ class Study:
             self.spent += result.seconds
             outcome = f"{result.score(self.design.metric):.2f}" if result.metrics else "diverged"
             note(f"{title}, seed {seed}: {outcome} in {duration(result.seconds)}")
-
-    def _title(self, key: str) -> str:
-        if self.design.arms[key].values == self.design.base and not self.design.arms[key].teacher:
-            return "The base"
-        sides = [(f"With {pair.name}", pair.on) for pair in self.design.pairs]
-        sides += [(f"Without {pair.name}", pair.off) for pair in self.design.pairs]
-        return next(title for title, arm in sides if arm == key)
 
     def _has_time_for(self, expected: float) -> bool:
         """Seeds that are added to a study later are not held to its first budget."""
@@ -151,7 +145,7 @@ class Study:
             "skipped": design.skipped,
             "notes": design.notes + [f"For lack of memory, {cramped} runs used more accumulation."] * bool(cramped),
             "best": {
-                "changes": what_differs(best, Arm(design.base, {}, 0, 0)),
+                "changes": what_differs(best, self.base),
                 "seeds": list(confirmed),
                 "scores": [run.score(metric) for run in confirmed.values()],
                 "score": fmean(run.score(metric) for run in confirmed.values()),

@@ -17,6 +17,7 @@ class Cost:
     activations: int  # Values that conv and linear layers put out.
     before_stage: list[int]  # Multiply-adds in the first 0, 1, 2, ... stages.
     stage_outputs: list[int]
+    depth_of_stage: list[float]  # The share of the plain multiply-adds in the first 0, 1, 2, ... stages.
 
     def trained_share(self, frozen_stages: int) -> float:
         return 1 - self.before_stage[frozen_stages] / self.multiply_adds
@@ -75,16 +76,18 @@ def measure(model: nn.Module, size: tuple[int, int], price: Callable[[Any], floa
 
     `price` says what one value of a layer's output counts for.
     """
-    multiply_adds = activations = 0
-    before_stage, stage_outputs = [0], [3 * size[0] * size[1]]
+    multiply_adds = plain = activations = 0
+    before_stage, plain_before_stage, stage_outputs = [0], [0], [3 * size[0] * size[1]]
 
     def count(layer: Any, _: Any, output: Tensor) -> None:
-        nonlocal multiply_adds, activations
+        nonlocal multiply_adds, plain, activations
+        plain += round(output.numel() * multiply_adds_a_value(layer))
         multiply_adds += round(output.numel() * price(layer))
         activations += output.numel()
 
     def end_stage(_: nn.Module, __: Any, output: Any) -> None:
         before_stage.append(multiply_adds)
+        plain_before_stage.append(plain)
         stage_outputs.append(output.numel() if isinstance(output, Tensor) else 0)
 
     layers = [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.Linear)]
@@ -95,4 +98,4 @@ def measure(model: nn.Module, size: tuple[int, int], price: Callable[[Any], floa
     finally:
         for hook in hooks:
             hook.remove()
-    return Cost(multiply_adds, activations, before_stage, stage_outputs)
+    return Cost(multiply_adds, activations, before_stage, stage_outputs, [done / plain for done in plain_before_stage])

@@ -108,7 +108,7 @@ def suggest_fine_tuning(choices: Choices, budget: Budget, cost: Cost) -> None:
 
     # Where the whole network is too slow, train its last half or less: the first stages know general things.
     wanted = choices.values.get("epochs", _EPOCHS_OF_A_WHOLE_FINE_TUNING)
-    depths = [count for count in range(len(cost.before_stage)) if cost.trained_share(count) <= 0.56]
+    depths = [count for count, depth in enumerate(cost.depth_of_stage) if depth >= 0.44]
     if depths and affordable_epochs(0, False) < wanted < 20 and choices["reparam"] == "none":
         too_slow = [count for count in depths[:-1] if choices["time"] and affordable_epochs(count, True) < 1]
         choices.suggest(freeze=depths[len(too_slow)])

@@ -1,9 +1,11 @@
 """Whole studies, on tiny data."""
 
 import csv
+import gc
 import json
 import signal
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,7 @@ from trickbag.planner import budget
 from trickbag.recipe import read_recipe
 from trickbag.tasks.classify import Classify
 from trickbag.tasks.memo import FeatureMemo
+from trickbag.training.classification import Classification
 from trickbag.training.job import Job
 
 
@@ -38,7 +41,7 @@ def ablate(data, tmp_path):
 def runs(monkeypatch):
     """The recipe of each run that is finished."""
     recipes, train = [], Job._train
-    monkeypatch.setattr(Job, "_train", lambda job: train(job) or recipes.append(job.trainer.recipe))
+    monkeypatch.setattr(Job, "_train", lambda job, *rest: train(job, *rest) or recipes.append(job.trainer.recipe))
     return recipes
 
 
@@ -106,6 +109,23 @@ def test_runs_share_frozen_features_only_where_they_are_the_same(ablate, data, f
     assert [found is not None for found in recalled[2:]] == [False] + [True] * 5
     alone = trickbag.train(data, out=tmp_path / "alone", seed=1, dropout=0.2, **options)
     assert alone.metrics["top1"] == shared["effects"][0]["scores_with"][1]
+
+
+def test_a_runs_network_is_freed_without_the_garbage_collector(ablate, monkeypatch):
+    networks, alive, announce = [], [], Classification.announce
+
+    def counting(work):
+        networks.append(weakref.ref(next(work.model.parameters())))
+        alive.append(sum(network() is not None for network in networks))
+        announce(work)
+
+    monkeypatch.setattr(Classification, "announce", counting)
+    gc.disable()
+    try:
+        ablate(tricks="mixup")
+    finally:
+        gc.enable()
+    assert (len(alive), max(alive) <= 2) == (7, True), alive
 
 
 def test_changed_data_stops_a_study(tmp_path):

@@ -155,7 +155,7 @@ def _affordable_epochs(design: Design, deadline: Deadline, ranks: int, images: i
     if (needed := (fixed + fewest * an_epoch) / speed) > deadline.left():
         raise InputError(
             f"--time {deadline.budget:g}s is too short for {runs} runs: even a few steps of each would end after "
-            f"about {deadline.budget - deadline.left() + needed:,.0f} s. Allow more time, or ask for fewer --tricks."
+            f"about {deadline.budget - deadline.left() + needed:,.0f} s. Allow more time, or fewer --tricks or --seeds."
         )
     most = most_useful_epochs(design.base["pretrained"], design.base["task"])
     epochs = min((deadline.left() * speed - fixed) / an_epoch, most)

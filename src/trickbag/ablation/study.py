@@ -1,7 +1,7 @@
 """One study, from its questions to its folder."""
 
 import time
-from itertools import count, islice, takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -41,7 +41,7 @@ class Study:
         self.workshop.data = design.data
         self.runner = Runner(folder, index, self.workshop, choices.options)
         # A study that is run again never drops seeds that it has.
-        every = (design.base["seed"] + number for number in count())
+        every = (design.base["seed"] + number for number in range(_FRESH_SEEDS_FROM))
         self.seeds = [*islice(every, questions.seeds), *takewhile(self._is_complete, every)]
         self.earlier = self._results(self.seeds)
         self.seconds_before = sum(run.seconds for runs in self.earlier.values() for run in runs if run) / team.size
@@ -106,17 +106,14 @@ class Study:
         """Seeds that are added to a study later are not held to its first budget."""
         if not self.deadline or len(self.seeds) != self.design.seeds:
             return True
-        return (
-            expected * (self.spent / self.expected if self.expected else 1) < self.deadline.left() - self.seconds_before
-        )
+        slowdown = self.spent / self.expected if self.expected else 1
+        return expected * slowdown < self.deadline.left() - self.seconds_before
 
     def _results(self, seeds: list[int]) -> dict[str, list[Any]]:
         return {key: [self.runner.result(arm, seed) for seed in seeds] for key, arm in self.design.arms.items()}
 
     def _is_complete(self, seed: int) -> bool:
-        return seed < self.design.base["seed"] + _FRESH_SEEDS_FROM and all(
-            run for (run,) in self._results([seed]).values()
-        )
+        return all(self.runner.result(arm, seed) for arm in self.design.arms.values())
 
     def _conclude(self) -> tuple[list[int], list[dict[str, Any]], tuple[Arm, Arm, float]]:
         seeds = list(filter(self._is_complete, self.seeds))

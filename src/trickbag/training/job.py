@@ -99,12 +99,12 @@ class Job:
         """Train. Within the block `work` has the final model; if the block fails, the training is not lost."""
         with self.hardware.tuned(), explaining_lack_of_memory():
             self.trainer = trainer = self._set_up()
-            self.checkpoints = Checkpoints(self.folder, trainer.recipe.checkpoint_every, self._state)
+            checkpoints = Checkpoints(self.folder, trainer.recipe.checkpoint_every, self._state)
             try:
-                self._train()
+                self._train(checkpoints)
             except (InputError, torch.OutOfMemoryError):  # Such as a streamed file that is gone. The weights are whole.
                 if self.team.is_leader and trainer.step:
-                    self.checkpoints.save()
+                    checkpoints.save()
                 raise
             history = trainer.whole_history()
             try:
@@ -114,7 +114,7 @@ class Job:
                 raise
             except BaseException:
                 if self.team.is_leader and not (self.folder / files.METRICS).exists():
-                    self.checkpoints.save()
+                    checkpoints.save()
                 raise
             self.work.model.requires_grad_(True)
 
@@ -145,17 +145,17 @@ class Job:
         saved, self.saved = self.saved, None  # Its tensors need not outlive their copies.
         return Trainer(task, recipe, self.hardware, saved)
 
-    def _train(self) -> None:
+    def _train(self, checkpoints: Checkpoints) -> None:
         trainer, work = self.trainer, self.work
         pace = self.timed or islice(fixed_pace(trainer.recipe, work.image_count), trainer.step, None)
         steps = trainer.steps(pace, validate=lambda: work.score(final=False).metrics[work.metric])
         with postponing_interrupts() as received, closing(steps):  # type: ignore[type-var]
             for _ in steps:
                 if stop := self.team.highest(received()):
-                    self.team.from_leader(self.checkpoints.save)
+                    self.team.from_leader(checkpoints.save)
                     interrupt(stop)
                 if self.team.is_leader:
-                    self.checkpoints.save_if_due()
+                    checkpoints.save_if_due()
         if self.timed and self.timed.ended_early:
             note(f"Ending early, after {trainer.epoch:.0f} epochs: more would not help.")
         if self.timed and self.timed.was_cut_short:

@@ -1,7 +1,7 @@
 """From the runs' results to each comparison's effect, and to the best recipe."""
 
 from contextlib import suppress
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ def effects(design: Design, results: Results) -> list[dict[str, Any]]:
         return [result.score(design.metric) for result in results[key]]
 
     def seconds(key: str) -> float:
-        return fmean([result.seconds_alone for result in results[key] if result.metrics] or [results[key][0].seconds])
+        return median([result.seconds_alone for result in results[key] if result.metrics] or [results[key][0].seconds])
 
     found = []
     for pair in design.pairs:

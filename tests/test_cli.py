@@ -109,3 +109,8 @@ def test_the_demo_needs_no_download(shell, tmp_path):
     assert status == 0
     assert "from scratch" in err
     assert json.loads(out)["top1"] > 25
+
+
+def test_what_native_code_prints_stays_out_of_the_json(shell, monkeypatch):
+    monkeypatch.setattr("trickbag.api.check", lambda data: os.write(1, b"[Gloo] connected") and {"images": 1})
+    assert shell("check", "photos", "--json") == (0, '{"images": 1}\n', "[Gloo] connected")

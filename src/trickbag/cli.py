@@ -5,8 +5,8 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from typing import Any, NoReturn
 
 import trickbag
@@ -127,12 +127,24 @@ def _execute(command: str, arguments: dict[str, Any]) -> Any:
     return result if isinstance(result, dict) else result.metrics | {"run": str(result.path)}
 
 
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Whatever a library prints must not land in the result. Gloo and NCCL print from C++, past sys.stdout."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         parsed = _parse(sys.argv[1:] if arguments is None else arguments)
         command, as_json = parsed.pop("command"), parsed.pop("json")
-        # Whatever a library prints must not land in the result.
-        with redirect_stdout(sys.stderr), handling(interrupt, signal.SIGTERM):
+        with _stdout_to_stderr(), handling(interrupt, signal.SIGTERM):
             result = _execute(command, parsed)
         from .summaries import summarize
         from .team import launched_team

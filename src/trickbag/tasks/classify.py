@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -119,6 +119,7 @@ class Classify:
         self.network.eval()
         with (
             torch.no_grad(),
+            tricks.winograd(self.model) if self.recipe.winograd else nullcontext(),
             self.hardware.autocast(self.recipe.precision),
             progress(title, self.deadline) as update,
         ):

@@ -7,7 +7,7 @@ import torch
 
 from trickbag.data.cache import Store
 from trickbag.data.dataset import Dataset, Split
-from trickbag.data.index import Sample
+from trickbag.data.index import Index, Sample
 from trickbag.data.preprocess import Preprocess
 from trickbag.models.blueprint import Blueprint
 from trickbag.recipe import Recipe
@@ -52,7 +52,7 @@ def write_report(folder, classes, labels, logits, *, history=None, targets=None,
         data=data,
         logits=logits,
         batch=(torch.rand(len(targets), 3, SIDE, SIDE), targets),
-        root=Path(ROOT, "data"),
+        index=Index(Path(ROOT, "data"), "data", [], [], {}),
     )
     return folder / "report.html"
 

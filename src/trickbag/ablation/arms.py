@@ -13,7 +13,7 @@ from ..data.index import Index
 from ..deadline import Deadline
 from ..errors import InputError
 from ..hardware import Hardware, explaining_lack_of_memory, find_hardware
-from ..recipe import Choices, Recipe, flag
+from ..recipe import TRICKS, Choices, Recipe, flag
 from ..runs.folder import WEIGHTS
 from ..tasks.classify import HEAD_FIT_IMAGES
 from ..training.inventory import checksum
@@ -24,7 +24,7 @@ from ..tricks.progressive import progressive_costs
 from .comparison import Values
 
 _LENGTH = ("epochs", "warmup_epochs")
-_SPEED_ONLY = ("cache_features", "winograd", "compile")
+_SPEED_ONLY = [trick.option for trick in TRICKS.values() if trick.speed_only]
 _OF_A_NETWORK = (
     "lr",
     "head_lr",

@@ -1,6 +1,5 @@
 """A study's plan: the base, every arm and what is compared. Made once and stored, so a restart changes nothing."""
 
-import json
 import time
 from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
@@ -9,12 +8,12 @@ from pathlib import Path
 from ..data.index import Index
 from ..deadline import Deadline
 from ..errors import InputError
-from ..formats import VERSION, check_version
+from ..formats import VERSION
 from ..hardware import explaining_lack_of_memory, find_hardware
 from ..planner import most_useful_epochs
 from ..recipe import Choices
 from ..recipe.table import A_RUN
-from ..runs.folder import reading, write_json
+from ..runs.folder import read_json, reading, write_json
 from ..runs.request import parsed
 from ..training.job import make_work
 from .arms import Allowance, Arm, Workshop, settled
@@ -65,13 +64,13 @@ class Design:
     @classmethod
     def read(cls, path: Path) -> "Design":
         with reading(path):
-            stored = json.loads(path.read_text())
-            check_version(stored.pop("format_version"), str(path))
+            stored = read_json(path)
             for kind in ("arms", "teachers"):
                 stored[kind] = {
                     key: Arm(**arm | {"values": parsed(arm["values"])}) for key, arm in stored[kind].items()
                 }
-            return cls(**stored | {"base": parsed(stored["base"]), "pairs": [Pair(**pair) for pair in stored["pairs"]]})
+            stored |= {"base": parsed(stored["base"]), "pairs": [Pair(**pair) for pair in stored["pairs"]]}
+            return cls(**stored)
 
 
 def make_design(choices: Choices, questions: Questions, index: Index, deadline: Deadline | None, ranks: int) -> Design:

@@ -1,6 +1,5 @@
 """A study's runs. Each leaves a small result and no model; ranks take them from one queue, the study's folder."""
 
-import json
 import shutil
 import time
 from collections.abc import Iterator
@@ -12,11 +11,11 @@ from typing import Any
 from ..console import quiet
 from ..data.index import Index
 from ..errors import InputError, TrainingDiverged
-from ..formats import VERSION, check_version
+from ..formats import VERSION
 from ..recipe import Choices
 from ..recipe.options import STUDY_MAY_CHANGE
 from ..runs.claim import Taken, holding
-from ..runs.folder import METRICS, reading, write_json
+from ..runs.folder import METRICS, read_json, reading, write_json
 from ..tasks.memo import FeatureMemo
 from ..training.job import Job, train_run
 from ..training.work import Work
@@ -51,10 +50,9 @@ class Runner:
         path = self._result_path(arm, seed)
         if not path.exists():
             return None
-        with reading(path, "Delete it to repeat that run."):
-            stored = json.loads(path.read_text())
-            check_version(stored.pop("format_version"), str(path))
-            return Result(**stored)
+        advice = "Delete it to repeat that run."
+        with reading(path, advice):
+            return Result(**read_json(path, advice))
 
     def recipe(self, arm: Arm) -> Values:
         taught = {"teacher": str(self._teacher_folder(arm.teacher)), "temperature": TEMPERATURE} if arm.teacher else {}

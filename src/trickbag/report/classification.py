@@ -1,6 +1,5 @@
 """The report of a classification run."""
 
-import os
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..data.dataset import Dataset
+from ..data.index import Index
 from ..recipe import Recipe
 from ..runs.metrics import softmax
 from .confusion import MOST_CLASSES_IN_A_GRID, Confusion
@@ -35,21 +35,19 @@ def write_run_report(
     data: Dataset,
     logits: np.ndarray,
     batch: tuple["Tensor", "Tensor"],
-    root: Path,
+    index: Index,
 ) -> None:
     """Write report.html, report.json and predictions.csv.
 
     `logits` are the calibrated ones of `data.val`. `batch` is a training step's images, from 0 to 1, and targets.
-    Files are named by their path within `root`, the data folder.
     """
-    prefix = str(root).rstrip(os.sep) + os.sep
     labels, predicted = data.val.labels(data.classes), logits.argmax(1)
     chances = _chances(logits, np.stack([predicted, labels], axis=1))
 
     def row(at: int) -> dict[str, Any]:
         sample, (top, own) = data.val.samples[at], chances[at].tolist()
         return {
-            "path": sample.path.removeprefix(prefix).replace(os.sep, "/"),
+            "path": index.relative(sample),
             "label": sample.label,
             "predicted": data.classes[predicted[at]],
             "correct": int(labels[at] == predicted[at]),

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..formats import check_version
 
 RECIPE, CONFIG, WEIGHTS = "recipe.toml", "config.json", "model.safetensors"
 HISTORY, METRICS, SPLIT = "history.csv", "metrics.json", "split.json"
@@ -33,6 +34,14 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
     with replacing(path) as partial:
         partial.write_text(json.dumps(content, indent=indent) + "\n")
+
+
+def read_json(path: Path, advice: str = "") -> dict[str, Any]:
+    """A stored file's content, less its format version, which is checked."""
+    with reading(path, advice):
+        content = json.loads(path.read_text())
+        check_version(content.pop("format_version"), str(path))
+    return content
 
 
 @contextmanager

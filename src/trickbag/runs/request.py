@@ -1,16 +1,15 @@
 """What was asked for, stored from a run's first moment so that `resume` can ask for it again."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..formats import VERSION, check_version
+from ..formats import VERSION
 from ..recipe import Choices, flag, read_recipe
 from ..recipe.options import MAY_CHANGE, NAME_OR_RUN, PATHS, STUDY_MAY_CHANGE, parse_option, spell
-from .folder import RECIPE, REQUEST, reading, write_json
+from .folder import RECIPE, REQUEST, read_json, reading, write_json
 
 _STUDIED = ("tricks", "vary", "ladder")  # Not the seeds: a study can be given more.
 
@@ -30,9 +29,9 @@ class Request:
     @classmethod
     def read(cls, folder: Path) -> "Request":
         with reading(folder / REQUEST):
-            stored = json.loads((folder / REQUEST).read_text())
-            check_version(stored.pop("format_version"), str(folder / REQUEST))
-            return cls(**stored | {key: parsed(stored[key]) for key in ("from_file", "options")})
+            stored = read_json(folder / REQUEST)
+            stored |= {key: parsed(stored[key]) for key in ("from_file", "options")}
+            return cls(**stored)
 
     def write(self, folder: Path) -> None:
         write_json(folder / REQUEST, {"format_version": VERSION, **asdict(self)})

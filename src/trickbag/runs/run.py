@@ -1,7 +1,6 @@
 """A finished run, opened."""
 
 import copy
-import json
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,6 @@ import torch
 from torch import nn
 
 from ..console import note
-from ..formats import check_version
 from ..hardware import find_hardware
 from ..models.anatomy import batch_norms, measure
 from ..models.blueprint import Blueprint, Normalize
@@ -21,7 +19,7 @@ from ..reparam import ReparamError, fuse
 from ..tricks import winograd
 from .card import Card, Seen
 from .config import read_config, read_weights
-from .folder import METRICS, RECIPE, SPLIT, WEIGHTS, reading
+from .folder import METRICS, RECIPE, SPLIT, WEIGHTS, read_json, reading
 from .predictor import Predictor
 
 _PIXELS_A_GPU_BATCH = 6_000_000
@@ -64,12 +62,12 @@ class Run(Predictor):
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        return _read(self.path / METRICS)
+        return read_json(self.path / METRICS)
 
     @cached_property
     def split(self) -> dict[str, Any]:
         """Where the data lay, and the files of each split."""
-        return _read(self.path / SPLIT)
+        return read_json(self.path / SPLIT)
 
     @cached_property
     def seen(self) -> Seen:
@@ -120,11 +118,4 @@ class Run(Predictor):
 
 def read_seen(folder: Path) -> Seen:
     with reading(folder / SPLIT):
-        return Seen.from_json(_read(folder / SPLIT)["seen"])
-
-
-def _read(path: Path) -> dict[str, Any]:
-    with reading(path):
-        content = json.loads(path.read_text())
-        check_version(content.pop("format_version"), str(path))
-    return content
+        return Seen.from_json(read_json(folder / SPLIT)["seen"])

@@ -85,7 +85,7 @@ class Classification(Prepared):
             data=self.data,
             logits=self._calibrated_logits,
             batch=batch,
-            root=self.index.root,
+            index=self.index,
         )
 
     @cached_property

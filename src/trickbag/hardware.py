@@ -52,7 +52,7 @@ class Hardware:
     @contextmanager
     def tuned(self) -> Iterator[None]:
         """Settings for speed. The caller's random state and cuDNN's settings come back afterwards."""
-        _keep_freed_memory()
+        keep_freed_memory()
         benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
         try:
             with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
@@ -93,7 +93,7 @@ def find_hardware(name: str = "auto", team: Team = ALONE) -> Hardware:
     raise InputError(f"PyTorch finds no {name} device on this machine. Use --device auto or --device cpu.")
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc hands large blocks back to the system at once, so every step would fault its pages in again."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

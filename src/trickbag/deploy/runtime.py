@@ -46,7 +46,7 @@ class OnnxModel(Predictor):
 
 def feed(views: np.ndarray) -> dict[str, np.ndarray]:
     """The graph's input for (N, height, width, 3) bytes."""
-    return {INPUT: np.divide(views.transpose(0, 3, 1, 2), 255, dtype=np.float32, order="C")}
+    return {INPUT: np.ascontiguousarray(views.transpose(0, 3, 1, 2)) / np.float32(255)}
 
 
 def _providers(device: str) -> list[str | tuple[str, dict[str, str]]]:

@@ -1,25 +1,19 @@
 """Other ways to compute the same layers, where PyTorch's CPU kernels are faulty or very slow (torch 2.14, x86)."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-
-@contextmanager
-def workarounds(model: nn.Module) -> Iterator[None]:
-    with ExitStack() as undo:
-        for layer in model.modules():
-            if (forward := _workaround(layer)) and "forward" not in vars(layer):
-                vars(layer)["forward"] = partial(forward, layer)
-                undo.callback(delattr, layer, "forward")
-        yield
+from ..tricks.overriding import Forward, overriding_forward
 
 
-def _workaround(layer: nn.Module) -> Callable[[Any, Tensor], Tensor] | None:
+def workarounds(model: nn.Module) -> AbstractContextManager[None]:
+    return overriding_forward(model, _workaround)
+
+
+def _workaround(layer: nn.Module) -> Forward | None:
     if type(layer) is not nn.Conv2d or (layer.kernel_size, layer.padding) != ((1, 1), (0, 0)):
         return None
     if layer.stride != (1, 1):

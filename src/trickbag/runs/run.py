@@ -1,6 +1,7 @@
 """A finished run, opened."""
 
 import copy
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,10 @@ import torch
 from torch import nn
 
 from ..console import note
-from ..hardware import find_hardware
+from ..hardware import find_hardware, keep_freed_memory
 from ..models.anatomy import batch_norms, measure
 from ..models.blueprint import Blueprint, Normalize
+from ..models.inference import fixed_weights
 from ..models.workarounds import workarounds
 from ..recipe import Recipe, read_recipe
 from ..reparam import ReparamError, fuse
@@ -106,14 +108,23 @@ class Run(Predictor):
         seconds = image_count * measure(self.model, self.card.preprocess.size).multiply_adds / speed
         return seconds * saved_share > _SECONDS_TO_TRACE_A_LAYER * (norms + convs) + 1
 
+    def outputs(self, views: Iterable[np.ndarray], count: int, title: str) -> Iterator[np.ndarray]:
+        keep_freed_memory()
+        with fixed_weights(self._network):
+            yield from super().outputs(views, count, title)
+
     @torch.no_grad()
     def forward(self, views: np.ndarray) -> np.ndarray:
         # Always float32, so that a score does not depend on the hardware's number types.
-        images = torch.from_numpy(views).to(self.device).permute(0, 3, 1, 2) / 255
-        network = self._fused or self.model.eval()
+        pixels = torch.from_numpy(views).to(self.device).permute(0, 3, 1, 2)
+        network = self._network.eval()
         with winograd(network), workarounds(network), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            logits = network(Normalize(self.blueprint).to(self.device)(images))
+            logits = network(Normalize(self.blueprint).to(self.device)(pixels / 255))
         return (logits / self.card.temperature).cpu().numpy()
+
+    @property
+    def _network(self) -> nn.Module:
+        return self._fused or self.model
 
 
 def read_seen(folder: Path) -> Seen:

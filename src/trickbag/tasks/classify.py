@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from ..deadline import Deadline
 from ..hardware import Hardware
 from ..models.anatomy import first_convs, heads, stages
 from ..models.blueprint import Blueprint, Normalize
+from ..models.inference import fixed_weights
 from ..randomness import stream
 from ..recipe import Recipe
 from ..runs.predictor import CPU_PIXELS_A_BATCH
@@ -119,7 +120,7 @@ class Classify:
         self.network.eval()
         with (
             torch.no_grad(),
-            tricks.winograd(self.model) if self.recipe.winograd else nullcontext(),
+            fixed_weights(self.model, self.recipe.winograd),
             self.hardware.autocast(self.recipe.precision),
             progress(title, self.deadline) as update,
         ):

@@ -4,8 +4,8 @@ A tile of m x m outputs takes (m + 2)^2 multiplications for each pair of channel
 bfloat16 is bound by those multiplications, and PyTorch has no such kernel for training.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -14,6 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from .overriding import Forward, is_plain_float32, overriding_forward
+
+_Convolve = Callable[[Tensor, Tensor], Tensor]
 
 _POINTS = (0, 1, -1, 0.5, -2, 2, -0.5)  # Those that round best, in the order that tiles need them.
 _FEWEST_PIXELS = 400  # In a batch; on fewer, transforming the kernel costs more than the rest saves.
@@ -53,10 +57,8 @@ def _each(matrix: Tensor, tiles: Tensor) -> Tensor:
 
 
 def _at_each_place(left: Tensor, right: Tensor) -> Tensor:
-    """For (place, A, B) and (place, B, C), their products laid out as (A, place, C)."""
-    products = left.new_empty(left.shape[1], len(left), right.shape[2])
-    torch.bmm(left, right, out=products.transpose(0, 1))
-    return products
+    """For (place, A, B) and (place, B, C), their products seen as (A, place, C)."""
+    return torch.bmm(left, right).transpose(0, 1)
 
 
 def _cut(images: Tensor, tile: tuple[int, int], border: int) -> Tensor:
@@ -66,20 +68,32 @@ def _cut(images: Tensor, tile: tuple[int, int], border: int) -> Tensor:
     return _tiles(F.pad(pixels, padding) if any(padding) else pixels, tile, 2 * border).flatten(3, 4).flatten(0, 2)
 
 
+def _transformed_kernels(weight: Tensor, transforms: _Transforms) -> Tensor:
+    """(place, out, in)"""
+    return _each(transforms.kernel, weight.flatten(2).mT).transpose(0, 1)
+
+
+def _transformed_tiles(images: Tensor, transforms: _Transforms) -> Tensor:
+    """(tile, place, in)"""
+    return _each(transforms.image, _cut(images, transforms.tile, 1))
+
+
+def _joined(products: Tensor, transforms: _Transforms, shape: torch.Size) -> Tensor:
+    """The output images, from (tile, place, out)."""
+    (count, _, height, width), (rows, columns) = shape, transforms.tile
+    grid = _each(transforms.output, products).view(count, -(-height // rows), -1, rows, columns, products.shape[2])
+    return grid.transpose(2, 3).flatten(3, 4).flatten(1, 2)[:, :height, :width].contiguous().permute(0, 3, 1, 2)
+
+
 class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, images: Tensor, weight: Tensor) -> Tensor:
-        count, _, height, width = images.shape
-        ctx.transforms = transforms = _transforms(height, width, images.dtype)
-        kernels = _each(transforms.kernel, weight.flatten(2).mT).transpose(0, 1)  # (place, out, in)
-        tiles = _each(transforms.image, _cut(images, transforms.tile, 1)).transpose(0, 1)  # (place, tile, in)
+        ctx.transforms = transforms = _transforms(*images.shape[2:], images.dtype)
+        kernels = _transformed_kernels(weight, transforms)
+        tiles = _transformed_tiles(images, transforms).transpose(0, 1)
         ctx.save_for_backward(tiles, kernels)
-        outputs = _each(transforms.output, _at_each_place(tiles, kernels.mT))
-        rows, columns = transforms.tile
-        grid = outputs.view(count, -(-height // rows), -1, rows, columns, len(weight))
-        joined = grid.transpose(2, 3).flatten(3, 4).flatten(1, 2)[:, :height, :width]
         # Detached, because autograd forbids changing a view that a function returns in place.
-        return joined.contiguous().permute(0, 3, 1, 2).detach()
+        return _joined(_at_each_place(tiles, kernels.mT), transforms, images.shape).detach()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -123,34 +137,59 @@ def winograd_share(layer: nn.Module) -> float:
     return min(1.0, 0.25 + 17 / layer.in_channels + 17 / layer.out_channels)
 
 
-@contextmanager
-def winograd(model: nn.Module) -> Iterator[None]:
-    """Within the block, the model's wide 3x3 convolutions use Winograd on float32 batches on a CPU."""
-    with ExitStack() as undo:
-        for conv in model.modules():
-            if winograd_share(conv) < 0.9 and "forward" not in vars(conv):
-                vars(conv)["forward"] = partial(_forward, conv)
-                undo.callback(delattr, conv, "forward")
-        yield
+def winograd(model: nn.Module, *, fixed_weights: bool = False) -> AbstractContextManager[None]:
+    """Within the block, the model's wide 3x3 convolutions use Winograd on float32 batches on a CPU.
+
+    `fixed_weights` promises that no weight changes in the block, so that each kernel is transformed only once.
+    """
+
+    def choose(layer: nn.Module) -> Forward | None:
+        convolve = _FixedKernels() if fixed_weights else winograd_conv2d
+        return partial(_forward, convolve) if winograd_share(layer) < 0.9 else None
+
+    return overriding_forward(model, choose)
 
 
-def _forward(conv: Any, images: Tensor) -> Tensor:
-    is_plain = images.is_cpu and images.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+class _FixedKernels:
+    """One layer's convolution, with its transformed kernels kept in oneDNN's own layout.
+
+    The products at all places are one 1x1 convolution, with a group for each place, over a row of tiles.
+    """
+
+    def __init__(self) -> None:
+        self.tile, self.kernels = (0, 0), torch.empty(0)
+
+    def __call__(self, images: Tensor, weight: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or not torch.backends.mkldnn.is_available():
+            return winograd_conv2d(images, weight)
+        transforms = _transforms(*images.shape[2:], images.dtype)
+        tiles = _transformed_tiles(images, transforms)
+        count, places, channels = tiles.shape
+        row, pointwise = tiles.view(1, 1, count, -1).permute(0, 3, 1, 2), ([0, 0], [1, 1], [1, 1], places)
+        if transforms.tile != self.tile:
+            kernels = _transformed_kernels(weight, transforms).reshape(-1, channels, 1, 1)
+            self.kernels = torch.ops.mkldnn._reorder_convolution_weight(kernels, *pointwise, row.shape)
+            self.tile = transforms.tile
+        products = torch.ops.mkldnn._convolution_pointwise(row, self.kernels, None, *pointwise, "none", [], "")
+        return _joined(products.permute(0, 2, 3, 1).reshape(count, places, -1), transforms, images.shape)
+
+
+def _forward(convolve: _Convolve, conv: Any, images: Tensor) -> Tensor:
     # PyTorch's own forward pass is the better of its three, so alone it takes wider layers to beat.
     repays = (torch.is_grad_enabled() and conv.weight.requires_grad) or winograd_share(conv) < 0.6
-    if not (is_plain and repays and images.ndim == 4 and images[:, 0].numel() >= _FEWEST_PIXELS):
+    if not (is_plain_float32(images) and repays and images.ndim == 4 and images[:, 0].numel() >= _FEWEST_PIXELS):
         return nn.Conv2d.forward(conv, images)
     rate = conv.dilation[0]
-    output = winograd_conv2d(images, conv.weight) if rate == 1 else _dilated(images, conv.weight, rate)
-    return output if conv.bias is None else output + conv.bias[:, None, None]
+    output = convolve(images, conv.weight) if rate == 1 else _dilated(convolve, images, conv.weight, rate)
+    return output if conv.bias is None else output.add_(conv.bias[:, None, None])
 
 
-def _dilated(images: Tensor, weight: Tensor, rate: int) -> Tensor:
+def _dilated(convolve: _Convolve, images: Tensor, weight: Tensor, rate: int) -> Tensor:
     """A dilated convolution is a plain one on each of the rate x rate interleaved grids."""
     count, channels, height, width = images.shape
     pixels = F.pad(images.permute(0, 2, 3, 1), (0, 0, 0, -width % rate, 0, -height % rate))
     rows, columns = pixels.shape[1] // rate, pixels.shape[2] // rate
     grids = pixels.reshape(count, rows, rate, columns, rate, channels).permute(0, 2, 4, 1, 3, 5).flatten(0, 2)
-    output = winograd_conv2d(grids.permute(0, 3, 1, 2), weight).unflatten(0, (count, rate, rate))
+    output = convolve(grids.permute(0, 3, 1, 2), weight).unflatten(0, (count, rate, rate))
     joined = output.permute(0, 4, 1, 5, 2, 3).reshape(count, rows * rate, columns * rate, -1)
     return joined[:, :height, :width].contiguous().permute(0, 3, 1, 2)

@@ -76,6 +76,13 @@ def test_names_compare_after_nfc(make, tmp_path):
         ("a/1.jpg b/1.jpg hamster/", [("a", None), ("b", None)], "hamster"),
         ("a/1.jpg b/1.jpg labels.csv", [("a", None), ("b", None)], "labels.csv"),
         ("a/1.jpg a/metadata.csv b/1.jpg", [("a", None), ("b", None)], "metadata.csv"),
+        ("training_set/a/1.jpg test_set/a/1.jpg", [("a", "test"), ("a", "train")], ""),
+        ("zip/TrainData/a/1.jpg zip/valset/a/1.jpg", [("a", "train"), ("a", "val")], "zip"),
+        ("seg_train/seg_train/a/1.jpg seg_test/seg_test/a/1.jpg", [("a", "test"), ("a", "train")], ""),
+        ("train/a/1.jpg test_images/1.jpg", [("a", "train")], "no labels"),
+        ("bullet_train/1.jpg test_tube/1.jpg", [("bullet_train", None), ("test_tube", None)], ""),
+        ("dev1/1.jpg dev2/1.jpg", [("dev1", None), ("dev2", None)], ""),
+        ("cat_images/1.jpg dog_images/1.jpg a.csv", [("cat_images", None), ("dog_images", None)], "a.csv"),
         ("train/a/1.jpg val/", [("a", "train")], "val"),
         ("zip/a/1.jpg zip/b/1.jpg __MACOSX/zip/a/1.jpg", [("a", None), ("b", None)], "zip"),
         ("zip/zip/train/a/1.jpg zip/zip/val/a/1.jpg", [("a", "train"), ("a", "val")], "zip"),
@@ -92,6 +99,12 @@ def test_unusual_layouts(make, capsys, names, expected, noted):
         ("a/ b/notes.txt", "holds no images"),
         ("1.jpg 2.jpg", "no labels"),
         ("train/1.jpg test/1.jpg train.csv", "train.csv, give that file"),
+        ("train_images/1.jpg test_images/1.jpg train.csv", "train.csv, give that file"),
+        ("train/cat.1.jpg test1/1.jpg", "no labels"),
+        ("train2017/1.jpg val2017/1.jpg", "no labels"),
+        ("cats_train/1.jpg cats_test/1.jpg dogs_train/1.jpg dogs_test/1.jpg", "no labels"),
+        ("cat/train_set/1.jpg cat/test_set/1.jpg dog/1.jpg", "splits on top"),
+        ("skin_images_part_1/1.jpg skin_images_part_2/2.jpg skin.csv", "labels are in skin.csv"),
         ("images/1.jpg labels.csv", "labels.csv, give that file"),
         ("train/a/1.jpg val/1.jpg", "val have no labels"),
         ("train/a/1.jpg train/b/1.jpg holdout/a/1.jpg", "holdout"),
@@ -107,6 +120,20 @@ def test_unusual_layouts(make, capsys, names, expected, noted):
 def test_ambiguous_layouts_are_refused(make, names, message):
     with pytest.raises(InputError, match=message):
         read_index(make(names))
+
+
+@pytest.mark.parametrize(
+    ("labels", "is_refused"), [("cat dog cat", True), ("0 0 1", False), ("north south south", False)]
+)
+def test_a_table_beside_the_folders_may_show_that_they_are_no_classes(make, labels, is_refused):
+    root = make("north/1.jpg north/2.jpg south/3.jpg")
+    rows = (f"{number};{label}\n" for number, label in enumerate(labels.split(), 1))
+    (root / "Labels.CSV").write_text("Our photos\nID;Class\n" + "".join(rows))
+    if is_refused:
+        with pytest.raises(InputError, match=r"labels are in Labels\.CSV"):
+            read_index(root)
+    else:
+        assert read_index(root).classes == ["north", "south"]
 
 
 def test_paths_that_are_not_data(make):

@@ -54,6 +54,19 @@ def test_splits_groups_and_root(table, tmp_path):
     assert (index.root, index.name, index.classes) == (tmp_path / "img", "pets", ["a", "b"])
 
 
+@pytest.mark.parametrize(("split", "group"), [("phase", "Patient ID"), ("Usage", "patient"), ("type", "video_id")])
+def test_splits_and_groups_under_other_names(table, split, group):
+    path = table(f"path,label,state,{split},{group}\nimg/007.jpg,a,valid,Training,1\nimg/c.png,b,valid,test,2\n")
+    assert rows(path) == [("007.jpg", "a", "train", "1"), ("c.png", "b", "test", "2")]
+
+
+def test_labels_named_like_splits_are_no_splits(table):
+    assert [row[1:3] for row in rows(table("path,label\nimg/007.jpg,train\nimg/c.png,test\n"))] == [
+        ("train", None),
+        ("test", None),
+    ]
+
+
 def test_absolute_paths_and_unicode_forms(table, tmp_path):
     index = read_index(table(f"path,label\n{tmp_path}/img/\u00e9.jpg,cafe\u0301\nimg/c.png,caf\u00e9\n"))
     assert all(Path(sample.path).exists() for sample in index.samples)
@@ -100,6 +113,8 @@ def test_multi_label_is_refused_with_its_line(table, row):
         ("path,label,group\nimg/c.png,a,1\nimg/c.png,a,2\n", "line 3: .*another group on line 2"),
         ('path,label,notes\nimg/c.png,a,"open\nimg/007.jpg,b,\n', "line 2: a quoted field"),
         ("path,path,label\nimg/c.png,img/007.jpg,a\n", "line 1: .*twice"),
+        ("image,label\nimg/c.png,masks/c.png\n", "line 2: .* is a file, not a class"),
+        ("image,label\nimg/007.jpg,007.XML\n", "line 2: .* is a file, not a class"),
         ("img/c.png,a\n", "no header"),
         ("path,cat,dog\nimg/c.png,1,0\n", "no header"),
         ("", "no header"),
@@ -120,7 +135,7 @@ def test_other_encodings_are_refused(table, encoding, line):
 @pytest.mark.parametrize(
     ("text", "noted"),
     [
-        ("path,label,patient\nimg/c.png,a,1\n", "not using patient"),
+        ("path,label,gruop\nimg/c.png,a,1\n", "not using gruop"),
         ("path,label\nimg/c.png,Cat\nimg/007.jpg,cat\n", "'Cat' and 'cat'"),
         ("path,label\nimg/c.png,1\nimg/007.jpg,1.0\n", "'1' and '1.0'"),
         ("path,label,split\nimg/c.png,a,train\nimg/007.jpg,,test\n", "no label: 1"),

@@ -231,19 +231,88 @@ def test_previews_beside_the_images_make_no_classes(tmp_path):
     assert contents(tmp_path) == {("JPEGImages/a.jpg", None): [CAT]}
 
 
-def test_class_folders_with_a_coco_file_get_a_hint(tmp_path, capfd):
-    boxes = {f"batch {number}/a.jpg": [CAT] for number in range(2)}
+@pytest.mark.parametrize("form", ["coco", "voc"])
+@pytest.mark.parametrize("folders", [("batch 1", "batch 2"), ("Cat", "Dog")])
+def test_folders_with_boxes_are_classes_only_if_the_boxes_agree(tmp_path, form, folders, capfd):
+    boxes = {f"{folder}/a.jpg": [CAT] for folder in folders}
     for name in boxes:
-        picture(tmp_path / name)
-    write(tmp_path / "annotations.json", json.dumps(coco(boxes, {"cat": 1})))
-    assert read_index(tmp_path).task == "classify"
-    assert "--task detect" in capfd.readouterr().err
+        path = picture(tmp_path / name)
+        if form == "voc":
+            write_voc(path.with_suffix(".xml"), [CAT])
+    if form == "coco":
+        write(tmp_path / "annotations.json", json.dumps(coco(boxes, {"cat": 1})))
+    if "Cat" in folders:
+        assert read_index(tmp_path).classes == ["Cat", "Dog"]
+        assert "--task detect" in capfd.readouterr().err
+    else:
+        with pytest.raises(InputError, match="--task detect or --task classify"):
+            read_index(tmp_path)
     assert contents(tmp_path, "detect") == {(name, None): [CAT] for name in boxes}
+    assert read_index(tmp_path, "classify").classes == list(folders)
 
 
-def test_yolos_files_are_named_as_such(tmp_path, capfd):
-    picture(tmp_path / "train/images/a.jpg")
-    write(tmp_path / "train/labels/a.txt", "0 0.5 0.5 0.2 0.2")
-    with pytest.raises(InputError):
+UNREAD = {
+    "YOLO's format": (".txt", "0 0.5 0.5 0.2 0.2\n"),
+    "YOLO's": (".TXT", "\ufeff\r\n12\t.1\t1e-05\t0.3\t0.2\t0.3\t0.4"),
+    "LabelMe's format": (".json", '{"version": "5.4", "flags": {}, "shapes": [], "imagePath": "a.jpg"}'),
+}
+
+
+@pytest.mark.parametrize("task", [None, "detect", "segment"])
+@pytest.mark.parametrize("form", UNREAD)
+@pytest.mark.parametrize(
+    ("image", "labels", "folders"),
+    [
+        ("{}/images/a", "{}/labels/a", "train valid"),
+        ("images/{}/a", "labels/{}/a", "train val"),
+        ("obj_{}_data/a", "obj_{}_data/a", "train valid"),
+        ("{}/a", "{}/a", "day night"),
+        ("images/{}/a", "labels/{}/a", "day night"),
+    ],
+)
+def test_formats_without_a_reader_are_refused_by_name(tmp_path, image, labels, folders, form, task):
+    suffix, text = UNREAD[form]
+    for folder in folders.split():
+        picture(tmp_path / f"{image.format(folder)}.jpg")
+        write(tmp_path / (labels.format(folder) + suffix), text)
+    write(tmp_path / "data.yaml", "names: [cat]")
+    with pytest.raises(InputError, match=f"{form}.*COCO or Pascal VOC"):
+        read_index(tmp_path, task)
+
+
+def test_other_files_of_labels_are_refused_but_captions_are_not(tmp_path):
+    for name in ("day", "night"):
+        write(picture(tmp_path / name / "img/a.jpg").with_suffix(".txt"), "2 cats on 1 mat")
+    assert read_index(tmp_path).classes == ["day", "night"]
+    write(tmp_path / "day/ann/a.jpg.json", '{"objects": []}')
+    with pytest.raises(InputError, match=r"a\.jpg\.json holds labels in a format"):
         read_index(tmp_path)
-    assert "Export the boxes as COCO or Pascal VOC" in capfd.readouterr().err
+    assert read_index(tmp_path, "classify").classes == ["day", "night"]
+
+
+@pytest.mark.parametrize(("stated", "drawn_on"), [(2, 2), (0.5, 0.5), (2, 1), (0.5, 1)])
+def test_boxes_are_scaled_where_the_image_was_resized_after_labelling(tmp_path, stated, drawn_on):
+    boxes = [("cat", 2 * step, step, 10 + 2 * step, 10 + step) for step in range(10)]
+    picture(tmp_path / "a.jpg")
+    drawn = [(name, *(drawn_on * at for at in corners)) for name, *corners in boxes]
+    write_voc(tmp_path / "a.xml", drawn, shape=(20 * stated, 30 * stated))
+    assert contents(tmp_path) == {("a.jpg", None): boxes}
+
+
+@pytest.mark.parametrize(
+    ("bbox", "cause"), [([8, 4, 26, 15], "seem to be left, top, right and bottom"), ([20, 8, 18, 8], "far beyond")]
+)
+def test_many_boxes_in_another_form_are_refused(tmp_path, bbox, cause):
+    picture(tmp_path / "a.jpg")
+    content = coco({"a.jpg": [CAT] * 20}, {"cat": 1})
+    content["annotations"] = [annotation | {"bbox": bbox} for annotation in content["annotations"]]
+    with pytest.raises(InputError, match=cause):
+        read_index(write(tmp_path / "boxes.json", json.dumps(content)).parent)
+
+
+def test_frames_of_many_videos_find_their_own_images(tmp_path):
+    boxes = {f"video {number}/0001.jpg": [("cat", number, 0, 9, 9)] for number in range(3)}
+    for name in boxes:
+        picture(tmp_path / "train_images" / name)
+    write(tmp_path / "annotations/train.json", json.dumps(coco(boxes, {"cat": 1})))
+    assert contents(tmp_path) == {(f"train_images/{name}", "train"): own for name, own in boxes.items()}

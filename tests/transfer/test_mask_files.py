@@ -1,14 +1,16 @@
 """Masks of numbers, palettes and colours."""
 
 import json
+import os
 
 import numpy as np
 import pytest
-from pictures import save
+from pictures import make_classes, save
 from PIL import Image
-from rectangles import save_turned, with_palette, write
+from rectangles import save_turned, scene, with_palette, write
 
 from trickbag import InputError
+from trickbag.data.annotations import masks as masks_module
 from trickbag.data.annotations.pixels import class_map
 from trickbag.data.layouts import read_index
 
@@ -150,9 +152,14 @@ def test_white_is_one_class_in_grey_and_palette_masks(tmp_path):
     assert read(tmp_path)[1] == [shape.tolist()] * 2
 
 
+@pytest.mark.parametrize("shades", [(0, 128, 255), (0, 85, 170, 255), (100, 200, 255)])
+def test_white_among_shades_of_grey_is_a_class(tmp_path, shades):
+    assert read(lay_out(tmp_path, np.array([shades], np.uint8))) == ([*map(str, shades)], [[[*range(len(shades))]]])
+
+
 def test_255_is_never_ignored_in_silence(tmp_path, capfd):
-    lay_out(tmp_path / "three", np.array([0, 128, 255], np.uint8)[PATTERN])
-    assert read(tmp_path / "three")[0] == ["0", "128"]
+    lay_out(tmp_path / "three", np.array([0, 20, 255], np.uint8)[PATTERN])
+    assert read(tmp_path / "three")[0] == ["0", "20"]
     assert "25.0% of the masks' pixels" in capfd.readouterr().err
 
     models = read_index(lay_out(tmp_path / "0 and 1", PATTERN.clip(0, 1))).legend
@@ -160,11 +167,13 @@ def test_255_is_never_ignored_in_silence(tmp_path, capfd):
         read_index(lay_out(tmp_path / "0 and 255", PATTERN.clip(0, 1) * 255), "segment", models)
 
 
-def test_numbers_in_palettes_that_disagree_are_doubted(tmp_path, capfd):
+def test_a_list_of_numbers_is_refused_for_palettes_that_were_shuffled(tmp_path):
     write(tmp_path / "classes.json", '["a", "b", "c"]')
-    for other, is_doubted in ((PAINTS, False), (PAINTS[::-1], True)):
-        read(lay_out(tmp_path, with_palette(PATTERN, PAINTS), with_palette(PATTERN, other)))
-        assert ("palettes differ" in capfd.readouterr().err) == is_doubted
+    for other in (PAINTS, PAINTS // 2):
+        lay_out(tmp_path, with_palette(PATTERN, PAINTS), with_palette(PATTERN, other))
+        assert read(tmp_path)[1] == [PATTERN.tolist()] * 2
+    with pytest.raises(InputError, match="one colour different numbers"):
+        read(lay_out(tmp_path, with_palette(PATTERN, PAINTS), with_palette(2 - PATTERN, PAINTS[::-1])))
 
 
 @pytest.mark.parametrize("mask", [PATTERN.astype(np.float32) / 2, PATTERN.astype(np.int32) - 1], ids=["soft", "-1"])
@@ -173,11 +182,67 @@ def test_fractions_and_negative_numbers_are_refused(tmp_path, mask):
         read(lay_out(tmp_path, mask, where="masks/{}.tif"))
 
 
-def test_masks_under_other_names_are_read_or_pointed_out(tmp_path, capfd):
-    assert read(lay_out(tmp_path / "a", PATTERN, where="GT/{}.png"))[1] == [PATTERN.tolist()]
-    read_index(lay_out(tmp_path / "b", PATTERN, images="all_images/{}.jpg", where="all_masks/{}.png"))
-    assert "name the folders images/ and masks/" in capfd.readouterr().err
+def photographed(root, image, mask, seed=0):
+    pixels, _, labels = scene(np.random.default_rng(seed))
+    save(pixels, root / image)
+    save(labels, root / mask)
+    return labels.tolist()
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("{}_images/1.jpg", "{}_masks/1.png"),
+        ("images_{}/1.jpg", "labels_{}/1.png"),
+        ("{}Images/1.jpg", "{}Masks/1_Mask.PNG"),
+        ("cell imgs {}/1.jpg", "cell mask images {}/1.png"),
+        ("img_dir/{}/1.jpg", "ann_dir/{}/1.png"),
+        ("{}/1.jpg", "{}_labels/1_L.png"),
+        ("{}/1.jpg", "{}annot/1.png"),
+        ("{}/all_images/1.jpg", "{}/all_masks/1_seg.png"),
+        ("{}/Images/1.jpg", "{}/GT/1.png"),
+        ("{}/frames/1.jpg", "{}/Ground Truth/1_segmentation.png"),
+        ("{}/input/clip/1.jpg", "{}/target/clip/1.png"),
+        ("{}/1.jpg", "{}/masks/1.png"),
+        ("{}/patient/1.tif", "{}/patient/1_mask.tif"),
+    ],
+)
+def test_masks_are_found_under_the_names_that_people_use(tmp_path, image, mask):
+    splits = ["train", "val"]
+    masks = [photographed(tmp_path, image.format(name), mask.format(name), seed) for seed, name in enumerate(splits)]
+    assert read(tmp_path) == (["0", "1", "2"], masks)
+    assert [sample.split for sample in read_index(tmp_path).samples] == splits
+
+
+@pytest.mark.parametrize("names", [("with_mask", "without_mask"), ("face", "mask"), ("face_images", "mask_images")])
+def test_photos_of_masks_are_classes(tmp_path, names):
+    assert read_index(make_classes(tmp_path, dict.fromkeys(names, 2), shape=(48, 48))).classes == list(names)
+
+
+@pytest.mark.parametrize(("image", "mask"), [("1.png", "1_mask.png"), ("images/1.png", "masks/1.png")])
+def test_a_classifier_is_not_trained_on_masks(tmp_path, image, mask):
     for name in ("benign", "malignant"):
-        lay_out(tmp_path / "c" / name, PATTERN, images="{}.png", where="{}_mask.png")
-    read_index(tmp_path / "c", "classify")
-    assert "2 files as images that look like masks" in capfd.readouterr().err
+        photographed(tmp_path / name, image, mask)
+    assert read_index(tmp_path).task == "segment"
+    index = read_index(tmp_path, "classify")
+    assert [index.relative(sample) for sample in index.samples] == [f"benign/{image}", f"malignant/{image}"]
+
+
+def test_a_folder_of_masks_among_classes_is_a_class_only_on_request(tmp_path):
+    photographed(make_classes(tmp_path, {"blue": 2, "red": 2}), "red/a.png", "masks/a.png")
+    with pytest.raises(InputError, match="masks would be a class"):
+        read_index(tmp_path)
+    assert read_index(tmp_path, "classify").classes == ["blue", "masks", "red"]
+
+
+def test_masks_are_decoded_again_only_when_one_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRICKBAG_CACHE", str(tmp_path / "cache"))
+    root, decoded, read_mask = lay_out(tmp_path / "data", PATTERN, PAINTS[PATTERN]), [], masks_module.read_mask
+    monkeypatch.setattr(masks_module, "read_mask", lambda path: decoded.append(path) or read_mask(path))
+    first = read_index(root)
+    assert (read_index(root), len(decoded)) == (first, 2)
+    for catalog in (tmp_path / "cache").rglob("catalog.npz"):
+        os.truncate(catalog, catalog.stat().st_size // 2)
+    assert (read_index(root), len(decoded)) == (first, 4)
+    save(PATTERN * 0, root / "masks/1.png")
+    assert read(root)[1] == [PATTERN.tolist(), (PATTERN * 0).tolist()]

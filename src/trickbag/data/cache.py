@@ -3,16 +3,13 @@
 The cache only saves time. Whatever keeps the pixels out of it, they are streamed from their files instead.
 """
 
-import hashlib
 import math
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-import PIL
 from filelock import FileLock, Timeout
 
 from ..console import note, progress
@@ -20,7 +17,7 @@ from ..deadline import Deadline
 from .catalog import BYTES_AN_IMAGE, Catalog
 from .decode import Inaccessible, upright_size
 from .digests import Digests
-from .entries import BUILD_LOCK, CATALOG, PIXELS, Lease, entries_folder
+from .entries import BUILD_LOCK, CATALOG, PIXELS, Lease, entry_for
 from .filling import Filling
 from .mapped import MappedPixels
 from .preprocess import Picture, Preprocess
@@ -29,7 +26,6 @@ from .streaming import Stream
 
 __all__ = ["Store", "cached"]
 
-_LAYOUT = 2  # Raise it when the decoder, the resizing or the files change.
 _HEADERS_READ = 100
 
 
@@ -43,7 +39,7 @@ def cached(
     """The images' views, or with `zoom` their training sources: from the cache, through it, or streamed."""
     if not paths:
         return _store(Stream(paths, preprocess, zoom, Catalog.blank(0)))
-    entry = entries_folder() / _key(paths, preprocess, zoom)
+    entry = entry_for(paths, preprocess, zoom)
     with ExitStack() as locks, Filling() as filling:
         with filling.giving_up_on_failure():  # A cache that cannot be written may still hold the entry.
             filling.lease = Lease(entry)
@@ -62,18 +58,6 @@ def cached(
                 reason = filling.obstacle or "the cache's file cannot be mapped into memory"
                 note(f"Streaming {len(paths):,} images from their files, which is slower, as {reason}.")
     return _store(Stream(paths, preprocess, zoom, catalog), mapped, filling.lease)
-
-
-def _key(paths: Sequence[str], preprocess: Preprocess, zoom: float | None) -> str:
-    key = hashlib.blake2b(repr((_LAYOUT, PIL.__version__, preprocess, zoom)).encode(), digest_size=16)
-    for path in paths:
-        try:
-            status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files is slow)
-            identity = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        except OSError:  # The decoder will name it.
-            identity = 0, 0, 0
-        key.update(b"%b\0%x %x %x\0" % (path.encode(errors="surrogatepass"), *identity))
-    return key.hexdigest()
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import io
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
@@ -42,18 +43,29 @@ class Catalog:
                 self.levels.add(picture.levels)
 
     def to_bytes(self) -> bytes:
-        facts, file = json.dumps([sorted(self.levels), self.unreadable, self.inaccessible]), io.BytesIO()
-        np.savez(file, shapes=self.shapes.astype(np.int32), digests=self.digests, facts=facts.encode())
-        return file.getvalue()
+        facts = [sorted(self.levels), self.unreadable, self.inaccessible]
+        return pack(facts, shapes=self.shapes.astype(np.int32), digests=self.digests)
 
     @classmethod
     def load(cls, path: Path) -> "Catalog | None":
-        """None if it is missing or damaged, which the archive's checksums show."""
-        try:
-            with path.open("rb") as file, np.load(file) as stored:
-                levels, unreadable, inaccessible = json.loads(stored["facts"].item())
-                shapes, digests = stored["shapes"].astype(np.int64), stored["digests"]
-        except (OSError, ValueError, EOFError, KeyError, RuntimeError, BadZipFile):
+        if not (stored := unpack(path, "shapes", "digests")):
             return None
+        (levels, unreadable, inaccessible), shapes, digests = stored
         messages = {int(row): message for row, message in unreadable.items()}
-        return cls(shapes, digests, {(low, high) for low, high in levels}, messages, inaccessible)
+        return cls(shapes.astype(np.int64), digests, {(low, high) for low, high in levels}, messages, inaccessible)
+
+
+def pack(facts: Any, **arrays: Any) -> bytes:
+    """An archive of `facts`, as JSON, and of arrays."""
+    file = io.BytesIO()
+    np.savez(file, facts=json.dumps(facts).encode(), **arrays)
+    return file.getvalue()
+
+
+def unpack(path: Path, *arrays: str) -> list[Any] | None:
+    """The facts, then the named arrays. None if the file is missing or damaged, which its checksums show."""
+    try:
+        with path.open("rb") as file, np.load(file) as stored:
+            return [json.loads(stored["facts"].item()), *(stored[name] for name in arrays)]
+    except (OSError, ValueError, EOFError, KeyError, RuntimeError, BadZipFile):
+        return None

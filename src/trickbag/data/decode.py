@@ -19,17 +19,8 @@ from .deep import Levels
 from .limits import MOST_PIXELS
 from .scan import FORMAT_NAMES
 
-__all__ = [
-    "Decoded",
-    "Inaccessible",
-    "Levels",
-    "Unreadable",
-    "decode",
-    "header",
-    "opened_upright",
-    "turned",
-    "upright_size",
-]
+Header = tuple[tuple[int, int], int]
+"""The upright (height, width), and the EXIF orientation."""
 
 Image.init()  # Pillow would load its plug-ins on first use, which is not safe from several threads
 register_heif_opener()
@@ -94,8 +85,8 @@ def decode(
         raise (Inaccessible if may_pass else Unreadable)(f"Cannot read {name}: {_cause(error)}.") from error
 
 
-def header(path: str) -> tuple[tuple[int, int], int] | None:
-    """The upright (height, width) and the EXIF orientation, without decoding; None if the file is unreadable."""
+def header(path: str) -> Header | None:
+    """Without decoding; None if the file is unreadable."""
     try:
         with _strict_and_quiet, Path(path).open("rb") as file:
             image = Image.open(file, formats=_FORMATS)

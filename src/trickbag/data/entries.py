@@ -4,24 +4,28 @@ A process takes a lease on an entry before it touches it. A lease is a locked fi
 however that dies. Leases are taken, and entries removed, under one lock for the whole cache.
 """
 
+import hashlib
 import os
 import re
 import shutil
 import uuid
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import PIL
 from filelock import BaseFileLock, FileLock
+from rich.filesize import decimal as in_units
 
 from ..errors import InputError
-from .limits import in_units
 from .locations import cache_folder
 
 PIXELS, GROWING_PIXELS, CATALOG, BUILD_LOCK = "pixels", "pixels.partial", "catalog.npz", "build.lock"
 LIMIT = "TRICKBAG_CACHE_LIMIT"
 
+_LAYOUT = 2  # Raise it when a decoder, the resizing or the files change.
 _LEASE = ".lease"
 _OWN_FILES = {PIXELS, GROWING_PIXELS, CATALOG, BUILD_LOCK}
 _FILES_OF_EARLIER_RELEASES = {"shapes.npy", "digests.npy", "found.json"}
@@ -54,6 +58,19 @@ class Entry(NamedTuple):
 
 def entries_folder() -> Path:
     return cache_folder() / "images"
+
+
+def entry_for(paths: Sequence[str], *settings: object) -> Path:
+    """The entry of these files as they are now."""
+    key = hashlib.blake2b(repr((_LAYOUT, PIL.__version__, *settings)).encode(), digest_size=16)
+    for path in paths:
+        try:
+            status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files is slow)
+            identity = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        except OSError:  # The decoder will name it.
+            identity = 0, 0, 0
+        key.update(b"%b\0%x %x %x\0" % (path.encode(errors="surrogatepass"), *identity))
+    return entries_folder() / key.hexdigest()
 
 
 def whole_cache_lock() -> BaseFileLock:
@@ -138,6 +155,13 @@ class Lease:
                 entry.remove()
             with path.open("ab") as file:
                 file.truncate(size)
+
+    def write_catalog(self, content: bytes) -> None:
+        """If it cannot be written, the next start reads the files again."""
+        with suppress(OSError, NoRoom):
+            (self.entry / CATALOG).unlink(missing_ok=True)
+            self.reserve(CATALOG, len(content))
+            (self.entry / CATALOG).write_bytes(content)
 
 
 def disk_nearly_full() -> NoRoom:

@@ -8,7 +8,7 @@ from typing import BinaryIO, Self
 import numpy as np
 
 from .catalog import Catalog
-from .entries import CATALOG, GROWING_PIXELS, PIXELS, Lease, NoRoom, disk_nearly_full, usable_disk_space
+from .entries import GROWING_PIXELS, PIXELS, Lease, NoRoom, disk_nearly_full, usable_disk_space
 from .locations import cache_folder
 
 _BYTES_BETWEEN_LOOKS_AT_THE_DISK = 64 * 10**6
@@ -72,11 +72,7 @@ class Filling:
                 os.fsync(self._file)
                 self._file.close()
                 (entry / GROWING_PIXELS).replace(entry / PIXELS)
-        content = catalog.to_bytes()
-        with suppress(OSError, NoRoom):  # Without it the next start decodes again.
-            (entry / CATALOG).unlink(missing_ok=True)
-            self.lease.reserve(CATALOG, len(content))
-            (entry / CATALOG).write_bytes(content)
+        self.lease.write_catalog(catalog.to_bytes())
 
     def _reserve(self, size: int) -> None:
         assert self.lease

@@ -1,18 +1,20 @@
 """Reads labels and splits from the names of folders, or from the `metadata.csv` files in them."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
 from ..console import note
 from ..errors import InputError, some_of
-from .index import Sample, Split, loosely, nfc, split_named
-from .scan import FORMAT_NAMES, Folder
-from .table import TABLE_EXTENSIONS, NoHeader, read_table
+from .folder_names import parsed, splits_among
+from .index import Sample, SplitName, loosely, nfc, split_named
+from .scan import FORMAT_NAMES, Folder, stem_of
+from .table import TABLE_EXTENSIONS, NoHeader, listed_labels, read_table
 
 METADATA = "metadata.csv"
 
-# Split names that are everyday class names too: bus/, train/ and invalid/, valid/.
+# SplitName names that are everyday class names too: bus/, train/ and invalid/, valid/.
 _LIKELY_CLASSES = ("train", "valid")
 
 
@@ -22,7 +24,7 @@ def read_folder(folder: Folder) -> list[Sample]:
     if not folder.has_images():
         raise InputError(
             f"{folder.path} holds no images ({FORMAT_NAMES}). "
-            + _offer_table(folder, otherwise="Put the images in one sub-folder per class.")
+            f"Put the images in one sub-folder per class.{_offer_table(folder)}"
         )
     if inner := _wrapped_by(folder):
         note(f"Reading the data in {inner.path}.")
@@ -42,6 +44,11 @@ def _tables_in(folder: Folder) -> list[Path]:
     return [file for file in folder.other_files if file.suffix.lower() in TABLE_EXTENSIONS]
 
 
+def _named_like_splits(folder: Folder) -> dict[Folder, SplitName]:
+    splits = splits_among([sub.name for sub in folder.image_folders()])
+    return {sub: splits[sub.name] for sub in folder.folders if sub.name in splits}
+
+
 def _has_labels(folder: Folder) -> bool:
     return bool(_metadata_in(folder) or folder.image_folders())
 
@@ -51,7 +58,7 @@ def _wrapped_by(folder: Folder) -> Folder | None:
     if len(candidates := folder.image_folders()) != 1 or split_named(candidates[0].name):
         return None
     inner = candidates[0]
-    has_splits = any(split_named(sub.name) and _has_labels(sub) for sub in inner.folders)
+    has_splits = any(map(_has_labels, _named_like_splits(inner)))
     has_only_classes = len(folder.folders) == 1 and not inner.images
     if not (_metadata_in(inner) or has_splits or has_only_classes):
         return None
@@ -59,26 +66,24 @@ def _wrapped_by(folder: Folder) -> Folder | None:
     return inner
 
 
-def _split_folders(folder: Folder) -> dict[Split, Folder]:
+def _split_folders(folder: Folder) -> dict[SplitName, Folder]:
     """The folder of each split; empty if the sub-folders are classes."""
-    named = [(split, sub) for sub in folder.image_folders() if (split := split_named(sub.name))]
-    others = [sub for sub in folder.image_folders() if not split_named(sub.name)]
-    if not named:
+    if not (named := _named_like_splits(folder)):
         return {}
-    if others:
-        first = named[0][1]
+    first = next(iter(named))
+    if others := [sub for sub in folder.image_folders() if sub not in named]:
         if len(named) == 1 and loosely(first.name) in _LIKELY_CLASSES and _looks_like_class(first):
             note(f"Reading {first.path} as a class, like the folders beside it, and not as a split.")
             return {}
         raise InputError(
-            f"{folder.path} mixes folders named like splits ({_names([sub for _, sub in named])}) with "
+            f"{folder.path} mixes folders named like splits ({_names(named)}) with "
             f"others ({_names(others)}). For splits, keep only train, val and test there; "
-            "for classes, rename or move the folders named like splits."
+            "for classes, rename or move the folders named like splits." + _offer_table(folder)
         )
-    if not any(_has_labels(_without_doubling(sub)) for _, sub in named):
-        raise _no_labels(named[0][1], tables_in=folder)
-    splits: dict[Split, Folder] = {}
-    for split, sub in named:
+    if not any(_has_labels(_without_doubling(sub)) for sub in named):
+        raise _no_labels(first, tables_in=folder)
+    splits: dict[SplitName, Folder] = {}
+    for sub, split in named.items():
         if splits.setdefault(split, sub) is not sub:
             raise InputError(
                 f"{folder.path} has two folders for the {split} split: {_names([splits[split], sub])}. "
@@ -100,7 +105,7 @@ def _without_doubling(folder: Folder) -> Folder:
     return folder.folders[0] if doubled and not _metadata_in(folder) else folder
 
 
-def _read_split(folder: Folder, split: Split) -> list[Sample]:
+def _read_split(folder: Folder, split: SplitName) -> list[Sample]:
     folder = _without_doubling(folder)
     if metadata := _metadata_in(folder):
         return _read_metadata(metadata, folder, split)
@@ -110,11 +115,12 @@ def _read_split(folder: Folder, split: Split) -> list[Sample]:
     return _read_classes(folder, split)
 
 
-def _read_classes(folder: Folder, split: Split | None) -> list[Sample]:
+def _read_classes(folder: Folder, split: SplitName | None) -> list[Sample]:
     classes = folder.image_folders()
-    if not classes or (len(classes) == 1 and loosely(classes[0].name) == "images"):
+    names = [parsed(sub.name) for sub in classes]
+    if not classes or (len(classes) == 1 and names[0].is_just_images):
         raise _no_labels(classes[0] if classes else folder, tables_in=folder)
-    if {loosely(sub.name) for sub in classes} == {"images", "masks"}:
+    if {name.role for name in names} == {"images", "labels"} and not any(name.subject for name in names):
         raise InputError(
             f"{folder.path} holds images and masks, which is segmentation data. "
             "Classification needs one sub-folder per class."
@@ -124,7 +130,7 @@ def _read_classes(folder: Folder, split: Split | None) -> list[Sample]:
     for sub in classes:
         _refuse_inner_splits(sub)
         label = nfc(sub.name)
-        files = (zip(inner.image_paths, inner.image_targets, strict=True) for inner in sub.walk())
+        files = (zip(inner.images, inner.targets, strict=True) for inner in sub.walk())
         for path, target in chain.from_iterable(files):
             first = by_target.setdefault(target, Sample(path, label, split))
             if first.label != label:
@@ -133,15 +139,35 @@ def _read_classes(folder: Folder, split: Split | None) -> list[Sample]:
                     "Multi-label data is not supported: remove one link."
                 )
     _report_leftovers(folder, len(by_target))
+    for table in _tables_in(folder):
+        _refuse_contradiction(table, classes)
     if tables := [*_tables_in(folder), *filter(None, map(_metadata_in, classes))]:
         note(f"Taking the labels from the names of the folders, not from {some_of(tables, 3)}.")
     return list(by_target.values())
 
 
+def _refuse_contradiction(table: Path, classes: list[Folder]) -> None:
+    """Large sets come in folders such as images_001 or site-a, with a table that has the real labels."""
+    names = [parsed(sub.name) for sub in classes]
+    are_parts = all(name.role == "images" and name.subject == names[0].subject for name in names)
+    if len(classes) > 1 and (are_parts or _mixes_labels(table, classes)):
+        raise InputError(
+            f"The folders in {table.parent} ({_names(classes)}) do not seem to be the classes. If the labels are in "
+            f"{table.name}, give that file as the data; if the folders are the classes, move it away."
+        )
+
+
+def _mixes_labels(table: Path, classes: list[Folder]) -> bool:
+    """Whether the table knows none of the folders as a label, and gives the files of one folder several."""
+    labels = listed_labels(table)
+    if not labels or not {loosely(sub.name) for sub in classes}.isdisjoint(map(loosely, labels.values())):
+        return False
+    return any(len({labels.get(stem_of(path)) for path in sub.all_images()} - {None}) > 1 for sub in classes)
+
+
 def _refuse_inner_splits(class_folder: Folder) -> None:
     """Sub-folders of a class are pooled, which would train on cat/test/."""
-    named = [sub for sub in class_folder.image_folders() if split_named(sub.name)]
-    if len(named) > 1:
+    if len(named := _named_like_splits(class_folder)) > 1:
         raise InputError(
             f"{class_folder.path} would be a class, but it holds splits ({_names(named)}). Give that folder "
             "if it is the data set; otherwise put the splits on top, as in train/CLASS and val/CLASS."
@@ -150,11 +176,11 @@ def _refuse_inner_splits(class_folder: Folder) -> None:
 
 def _report_leftovers(folder: Folder, labelled: int) -> None:
     """Name the loose images and the imageless folders beside the folders that were read."""
-    loose = [Path(image.path).name for image in folder.images]
+    loose = [Path(path).name for path in folder.images]
     if len(loose) > labelled:
         raise InputError(
             f"Most images in {folder.path} lie outside any class folder ({some_of(loose, 3)}). "
-            + _offer_table(folder, otherwise="Move each into the folder of its class.")
+            f"Move each into the folder of its class.{_offer_table(folder)}"
         )
     if loose:
         note(f"Left out images in {folder.path} that are in no class folder: {some_of(loose)}.")
@@ -162,7 +188,7 @@ def _report_leftovers(folder: Folder, labelled: int) -> None:
         note(f"Left out folders in {folder.path} that hold no images: {_names(empty)}.")
 
 
-def _read_metadata(metadata: Path, folder: Folder, split: Split | None = None) -> list[Sample]:
+def _read_metadata(metadata: Path, folder: Folder, split: SplitName | None = None) -> list[Sample]:
     try:
         samples = read_table(metadata, split)
     except NoHeader as error:
@@ -170,7 +196,7 @@ def _read_metadata(metadata: Path, folder: Folder, split: Split | None = None) -
             raise
         raise InputError(f"{error} To take the labels from the folders instead, rename the file.") from None
     listed = {sample.path for sample in samples}
-    if unlisted := [image.path for image in folder.all_images() if image.path not in listed]:
+    if unlisted := [path for path in folder.all_images() if path not in listed]:
         note(f"Left out images that {metadata} gives no label: {some_of(unlisted, 3)}.")
     return samples
 
@@ -179,23 +205,21 @@ def _split_by_location(samples: list[Sample], folder: Folder) -> list[Sample]:
     """One `metadata.csv` may cover train/, val/ and test/ without having a split column."""
     if samples[0].split:
         return samples
-    location = {image.path: split_named(sub.name) for sub in folder.folders for image in sub.all_images()}
-    if not all(location.get(sample.path) for sample in samples):
+    location = {path: split for sub, split in _named_like_splits(folder).items() for path in sub.all_images()}
+    if not all(sample.path in location for sample in samples):
         return samples
     return [replace(sample, split=location[sample.path]) for sample in samples]
 
 
 def _no_labels(folder: Folder, tables_in: Folder) -> InputError:
     fix = "Put them in one sub-folder per class, or list them in a CSV with the columns path and label."
-    return InputError(f"The images in {folder.path} have no labels. {_offer_table(tables_in, otherwise=fix)}")
+    return InputError(f"The images in {folder.path} have no labels. {fix}{_offer_table(tables_in)}")
 
 
-def _offer_table(folder: Folder, otherwise: str) -> str:
+def _offer_table(folder: Folder) -> str:
     tables = _tables_in(folder)
-    if not tables:
-        return otherwise
-    return f"{otherwise} If the labels are in {some_of(tables, 3)}, give that file as the data."
+    return f" If the labels are in {some_of(tables, 3)}, give that file as the data." if tables else ""
 
 
-def _names(folders: list[Folder]) -> str:
+def _names(folders: Iterable[Folder]) -> str:
     return some_of([folder.name for folder in folders])

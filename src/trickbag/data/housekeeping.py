@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from rich.filesize import decimal as in_units
+
 from ..errors import InputError
 from .entries import LIMIT, Entry, chosen_limit, entries_folder, list_entries, size_limit, whole_cache_lock
-from .limits import in_units
 from .locations import cache_folder
 
 

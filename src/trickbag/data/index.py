@@ -2,14 +2,16 @@
 
 import os
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
-Split = Literal["train", "val", "test"]
+SplitName = Literal["train", "val", "test"]
+_Item = TypeVar("_Item")
 
-_SPLIT_NAMES: dict[str, Split] = {
+_SPLIT_NAMES: dict[str, SplitName] = {
     "train": "train",
     "training": "train",
     "val": "val",
@@ -25,7 +27,7 @@ _SPLIT_NAMES: dict[str, Split] = {
 class Sample:
     path: str  # absolute
     label: str  # the class name, in NFC
-    split: Split | None = None
+    split: SplitName | None = None
     group: str | None = None
 
     @property
@@ -66,5 +68,9 @@ def loosely(name: str) -> str:
     return nfc(name).strip().casefold()
 
 
-def split_named(name: str) -> Split | None:
+def split_named(name: str) -> SplitName | None:
     return _SPLIT_NAMES.get(loosely(name))
+
+
+def evenly_spaced(items: Sequence[_Item], at_most: int) -> Sequence[_Item]:
+    return items[:: -(-len(items) // at_most) or 1]

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from ..console import note
 from ..errors import InputError, did_you_mean, some_of
-from .annotations import Legend, note_unread_labels, read_annotated, recognise
+from .annotations import Legend, mask_files, read_annotated, recognise, without_masks
 from .folders import METADATA, read_folder
-from .index import Index, Sample, Split, loosely, split_named
+from .index import Index, Sample, SplitName, loosely, split_named
 from .limits import check_class_count
 from .scan import FORMAT_NAMES, scan
 from .table import TABLE_EXTENSIONS, read_table
@@ -60,7 +60,7 @@ def find_images(paths: Iterable[str | os.PathLike]) -> list[str]:
         if not is_folder(path):
             found.append(expanded)
         elif images := scan(expanded).all_images():
-            found.extend(image.path for image in images)
+            found.extend(images)
         else:
             raise InputError(f"{path} holds no images. Give files or folders of {FORMAT_NAMES} images.")
     if not found:
@@ -93,12 +93,12 @@ def _name_for(path: Path, name: str) -> str:
 
 def _folder_index(path: Path, name: str, task: str | None = "classify", legend: Legend | None = None) -> Index:
     tree = scan(path)
-    if (task := task or recognise(tree)) != "classify":
-        annotated = read_annotated(tree, name, task, legend)
+    masks = mask_files(tree)
+    if (chosen := task or recognise(tree, masks)) != "classify":
+        annotated = read_annotated(tree, masks, name, chosen, legend)
         _check_spellings(path, annotated.samples)
         return annotated
-    note_unread_labels(tree)
-    samples = read_folder(tree)
+    samples = without_masks(read_folder(tree), masks, is_asked_for=bool(task))
     others = tree.all_other_files()
     used = {sample.path for sample in samples} if others else set()
     ignored = [file for file in others if file.name.lower() != METADATA and str(file) not in used]
@@ -120,7 +120,7 @@ def _index(source: Path, root: Path | None, name: str, samples: list[Sample], ig
 
 def _check_spellings(source: Path, samples: list[Sample]) -> None:
     """`Cat` in train and `cat` in val is a slip; `A` beside `a` in one split may be meant."""
-    spellings: dict[str, dict[Split | None, set[str]]] = defaultdict(lambda: defaultdict(set))
+    spellings: dict[str, dict[SplitName | None, set[str]]] = defaultdict(lambda: defaultdict(set))
     for label, split in {(label, sample.split) for sample in samples for label in sample.labels}:
         number = re.fullmatch(r"0*(\d+)(\.0+)?", label)  # spreadsheets write 7 as 7.0, and 007 as 7
         spellings[number[1] if number else loosely(label)][split].add(label)

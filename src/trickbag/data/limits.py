@@ -1,12 +1,10 @@
-"""The largest input that is accepted, and sizes in bytes as people write them."""
+"""The largest input that is accepted."""
 
 from pathlib import Path
 
 from rich.filesize import decimal as in_units
 
 from ..errors import InputError
-
-__all__ = ["MOST_PIXELS", "check_class_count", "check_label_file", "in_units"]
 
 MOST_PIXELS = 178_000_000  # Just under Pillow's own limit, which other code may lift.
 MOST_CLASSES = 100_000

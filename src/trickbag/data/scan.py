@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from ..console import note
 from ..errors import InputError, some_of
+from .index import nfc
 
 IMAGE_EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff"),
@@ -22,17 +22,11 @@ _JUNK = frozenset(
 )
 
 
-class ImageFile(NamedTuple):
-    path: str
-    target: str  # with links resolved: equal for two routes to one file
-
-
 @dataclass(eq=False)
 class Folder:
     path: Path
-    # Two lists of strings take far less memory, and less of the garbage collector's time, than one of pairs.
-    image_paths: list[str] = field(default_factory=list)
-    image_targets: list[str] = field(default_factory=list)
+    images: list[str] = field(default_factory=list)
+    targets: list[str] = field(default_factory=list)  # `images` with links resolved: equal for two routes to one file.
     other_files: list[Path] = field(default_factory=list)
     broken_links: list[str] = field(default_factory=list)
     folders: list["Folder"] = field(default_factory=list)
@@ -41,27 +35,35 @@ class Folder:
     def name(self) -> str:
         return self.path.name
 
-    @property
-    def images(self) -> list[ImageFile]:
-        return list(map(ImageFile, self.image_paths, self.image_targets))
-
     def walk(self) -> Iterator["Folder"]:
         yield self
         for folder in self.folders:
             yield from folder.walk()
 
-    def all_images(self) -> list[ImageFile]:
+    def all_images(self) -> list[str]:
         return [image for folder in self.walk() for image in folder.images]
 
     def all_other_files(self) -> list[Path]:
         return [file for folder in self.walk() for file in folder.other_files]
 
+    def files_ending(self, *suffixes: str) -> list[Path]:
+        return [file for file in self.all_other_files() if file.name.lower().endswith(suffixes)]
+
     def has_images(self) -> bool:
-        return any(folder.image_paths for folder in self.walk())
+        return any(folder.images for folder in self.walk())
 
     def image_folders(self) -> list["Folder"]:
         """The sub-folders that hold an image at any depth."""
         return [folder for folder in self.folders if folder.has_images()]
+
+
+def without_extension(name: str) -> str:
+    return nfc(name.rpartition(".")[0] if name.lower().endswith(IMAGE_EXTENSIONS) else name)
+
+
+def stem_of(path: str) -> str:
+    """An image's name without its folders, in the slashes of any system, and without its extension."""
+    return without_extension(path.replace("\\", "/").rpartition("/")[2])
 
 
 def scan(path: str | Path) -> Folder:
@@ -98,8 +100,8 @@ def _scan(path: str, route: tuple[Path, ...]) -> Folder:
             if not any(visited.is_relative_to(target) for visited in route):
                 folder.folders.append(_scan(entry.path, (*route, Path(target))))
         elif name.endswith(IMAGE_EXTENSIONS) and entry.is_file():
-            folder.image_paths.append(entry.path)
-            folder.image_targets.append(target)
+            folder.images.append(entry.path)
+            folder.targets.append(target)
         else:
             folder.other_files.append(Path(entry.path))
     return folder

@@ -3,15 +3,16 @@
 import os
 import re
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
+from contextlib import suppress
 from itertools import repeat
 from pathlib import Path
 
 from ..console import note
 from ..errors import InputError, some_of
-from .index import Sample, Split, loosely, nfc, split_named
+from .index import Sample, SplitName, loosely, nfc, split_named
 from .limits import check_class_count
-from .scan import IMAGE_EXTENSIONS
+from .scan import IMAGE_EXTENSIONS, stem_of
 from .sheet import Sheet, read_sheet
 
 TABLE_EXTENSIONS = (".csv", ".tsv")
@@ -25,7 +26,7 @@ _LABEL_NAMES = ("labelname", "classname", "categoryname", "label", "class", "cat
 _FALLBACK_LABEL_NAMES = ("species", "breed", "tag", "labelid", "classid", "categoryid")
 _SPLIT_NAMES = ("split",)
 _FALLBACK_SPLIT_NAMES = ("set", "subset", "dataset", "partition")  # only where they hold split names
-_GROUP_NAMES = ("group", "groupid")
+_GROUP_NAMES = ("group", "groupid", "patientid", "patient", "subjectid", "videoid")
 
 _ONE_LABEL = "Multi-label data is not supported"
 
@@ -34,7 +35,7 @@ class NoHeader(InputError):
     """The file has no row that names a path column and a label column."""
 
 
-def read_table(path: Path, folder_split: Split | None = None) -> list[Sample]:
+def read_table(path: Path, folder_split: SplitName | None = None) -> list[Sample]:
     """The samples that the file lists. `folder_split` is the split of the folder that it lies in."""
     sheet = read_sheet(path, _is_header)
     if sheet is None:
@@ -44,18 +45,18 @@ def read_table(path: Path, folder_split: Split | None = None) -> list[Sample]:
         )
     path_at, label_at = _only_column(sheet, _PATH_NAMES), _label_column(sheet)
     assert path_at is not None  # or this would not be the header
-    split_at = _split_column(sheet)
+    split_at = _split_column(sheet, label_at)
     group_at = _only_column(sheet, _GROUP_NAMES)
     _report_unused(sheet, {path_at, label_at, split_at, group_at})
     labels = {cell: nfc(cell) for cell in set(sheet.columns[label_at])}
     check_class_count(len({*labels.values()} - {""}), path)
-    _refuse_label_lists(sheet, label_at)
+    _refuse_odd_labels(sheet, label_at)
 
     files = _FileFinder(path.parent)
     first_seen: dict[str, Sample] = {}
     in_a_second_split: set[Sample] = set()
     first_lines = array("q")  # In the order of `first_seen`.
-    splits: dict[str | None, Split | None] = {None: folder_split}
+    splits: dict[str | None, SplitName | None] = {None: folder_split}
     unlabelled_tests = 0
     chosen = (repeat(None) if at is None else sheet.columns[at] for at in (split_at, group_at))
     rows = zip(sheet.lines, sheet.columns[path_at], map(labels.get, sheet.columns[label_at]), *chosen, strict=False)
@@ -91,6 +92,17 @@ def read_table(path: Path, folder_split: Split | None = None) -> list[Sample]:
         raise InputError(f"{path} lists no images. Add one row per image under the header.")
     samples.sort(key=lambda sample: sample.split or "")
     return sorted(samples, key=lambda sample: sample.path)
+
+
+def listed_labels(path: Path) -> dict[str, str]:
+    """By the stems of the files that it lists once; empty if it is no table of labels."""
+    with suppress(InputError):
+        if sheet := read_sheet(path, _is_header):
+            header = sheet.header.cells
+            stems = list(map(stem_of, sheet.columns[_columns(header, _PATH_NAMES)[0]]))
+            counts, labels = Counter(stems), sheet.columns[_label_columns(header)[0]]
+            return {stem: label for stem, label in zip(stems, labels, strict=True) if label and counts[stem] == 1}
+    return {}
 
 
 def _columns(header: list[str], names: tuple[str, ...]) -> list[int]:
@@ -148,17 +160,20 @@ def _several_label_columns(sheet: Sheet, line: int, first: int, second: int) -> 
     )
 
 
-def _split_column(sheet: Sheet) -> int | None:
+def _split_column(sheet: Sheet, label_at: int) -> int | None:
     at = _only_column(sheet, _SPLIT_NAMES)
     if at is not None and any(sheet.columns[at]):
         return at
     for at in _columns(sheet.header.cells, _FALLBACK_SPLIT_NAMES):
         if any(map(split_named, set(sheet.columns[at]))):
             return at
+    for at, column in enumerate(sheet.columns):  # Whatever its name: "phase", "Usage".
+        if at != label_at and all(map(split_named, column)) and len(set(map(split_named, set(column)))) > 1:
+            return at
     return None
 
 
-def _split_of(sheet: Sheet, line: int, value: str, folder_split: Split | None) -> Split:
+def _split_of(sheet: Sheet, line: int, value: str, folder_split: SplitName | None) -> SplitName:
     split = split_named(value)
     if split is None:
         raise sheet.error(line, f"the split is {repr(value) if value else 'empty'}. Use train, val or test.")
@@ -177,9 +192,15 @@ def _report_unused(sheet: Sheet, used: set[int | None]) -> None:
         note(f"{sheet.path}: reading the columns {some_of(read)}; not using {some_of(unused)}.")
 
 
-def _refuse_label_lists(sheet: Sheet, label_at: int) -> None:
+def _refuse_odd_labels(sheet: Sheet, label_at: int) -> None:
     first_lines = dict(zip(reversed(sheet.columns[label_at]), reversed(sheet.lines), strict=True))
     for label, line in sorted(first_lines.items(), key=lambda item: item[1]):
+        if label.lower().endswith((*IMAGE_EXTENSIONS, ".txt", ".xml", ".json")) and re.search(r"[/\\\d]", label):
+            raise sheet.error(
+                line,
+                f"the label {label!r} is a file, not a class. For boxes or masks, give the folder with them and "
+                "the images.",
+            )
         # Commas and spaces occur in ordinary names ("tench, Tinca tinca"), so they need more evidence.
         by_comma, by_space = re.split(r"\s*,\s*", label), re.split(r"[\s/+&]+", label)
         if (

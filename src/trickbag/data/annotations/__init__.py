@@ -1,7 +1,9 @@
 """Boxes and masks, as labelling tools export them, read into an index like that of class folders."""
 
-from .layouts import note_unread_labels, read_annotated, recognise
 from .legend import IGNORED, Legend
+from .mask_search import mask_files
+from .reader import read_annotated
+from .recognition import recognise, without_masks
 from .samples import Annotated, AnnotatedIndex, Box, Boxed, Masked
 
 __all__ = [
@@ -12,7 +14,8 @@ __all__ = [
     "Boxed",
     "Legend",
     "Masked",
-    "note_unread_labels",
+    "mask_files",
     "read_annotated",
     "recognise",
+    "without_masks",
 ]

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..scan import Folder
 from .boxes import Stated, make_box
-from .files import Images, files_ending, reading, split_of_name, split_of_path
+from .files import Images, reading, split_of_name, split_of_path
 from .omissions import Omissions
 from .samples import Box
 
@@ -16,7 +16,7 @@ _NOT_BOXES = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_in
 
 def coco_files(tree: Folder) -> Iterator[tuple[Path, dict[str, Any]]]:
     """The JSON files that are COCO's, each with its content."""
-    for file in files_ending(tree, ".json"):
+    for file in tree.files_ending(".json"):
         if not file.name.startswith(_NOT_BOXES):
             with reading(file, "JSON"):
                 content = json.loads(file.read_bytes())
@@ -34,7 +34,7 @@ def read_coco(tree: Folder, images: Images, omitted: Omissions) -> list[Stated]:
                 image = images.find(entry["file_name"], file, split)
                 if omitted.unless_whole(f"{entry['file_name']} in {file}", image, [split]):
                     shape = float(entry.get("height") or 0), float(entry.get("width") or 0)
-                    place = split or split_of_path(Path(str(image)), tree.path)
+                    place = split or split_of_path(str(image), tree.path)
                     stated.append(Stated(file, str(image), place, shape, boxes[str(entry["id"])]))
     return stated
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..folder_names import split_of_folder
 from ..index import loosely, nfc
 from ..scan import Folder
 from ..sheet import read_sheet
-from .files import reading, split_of_folder
+from .files import reading
 
 IGNORED = 255  # The class number of pixels that are neither trained on nor scored.
 LEGEND = "classes.json"

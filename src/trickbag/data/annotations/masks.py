@@ -2,32 +2,35 @@
 
 import zlib
 from collections import Counter
+from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...console import note
 from ...errors import InputError, some_of
-from ..decode import header
-from ..index import Split, loosely
-from ..preprocess import map_in_threads
+from ..decode import Header
+from ..index import SplitName
+from ..remembered import remembered
 from ..scan import Folder
-from .files import IMAGE_FOLDERS, LABEL_FOLDERS, Images, SplitLists, split_of_path
+from .files import Images, SplitLists, split_of_path
 from .legend import IGNORED, LEGEND, Legend, Value, find_legend
+from .mask_search import image_names
 from .omissions import Omissions
 from .pixels import Tone, read_mask
 from .samples import Masked
-from .turns import Photo, turns_of_labels
+from .turns import Photo, read_headers, turns_of_labels
 
-_SUFFIX = "_mask"
 _SHAPE_TOLERANCE = 0.03
 _SHARE_OF_A_SPECK = 2e-4
 _MOST_SPECKS = 16
+_DARKEST_SHADE, _GAP_OF_SHADES = 64, 16
 
 
 class _Pair(NamedTuple):
     image: str
     mask: Path
-    splits: list[Split | None]
+    splits: list[SplitName | None]
 
 
 class _Content(NamedTuple):
@@ -36,40 +39,36 @@ class _Content(NamedTuple):
     has_palette: bool
     checksum: bytes
 
-
-def mask_files(tree: Folder) -> list[str]:
-    """Those in a masks/ beside an images/, and NAME_mask.png beside NAME.jpg as Roboflow exports them."""
-    found = []
-    for folder in tree.walk():
-        if any(loosely(sub.name) in IMAGE_FOLDERS for sub in folder.folders):
-            inner = (sub for sub in folder.folders if loosely(sub.name) in LABEL_FOLDERS)
-            found += [image.path for sub in inner for image in sub.all_images()]
-        if suffixed := [image.path for image in folder.images if image.path.endswith(f"{_SUFFIX}.png")]:
-            stems = {image.path.rpartition(".")[0] for image in folder.images}
-            found += [path for path in suffixed if path.removesuffix(f"{_SUFFIX}.png") in stems]
-    return list(dict.fromkeys(found))
+    @classmethod
+    def from_json(cls, shape: list[int], tones: list[list[Any]], has_palette: bool, checksum: int) -> "_Content":
+        counts: Counter[Tone] = Counter()
+        for number, colour, count in tones:
+            counts[Tone(number, colour)] += count
+        return cls((shape[0], shape[1]), counts, has_palette, checksum.to_bytes(4))
 
 
-def read_masks(tree: Folder, images: Images, omitted: Omissions, known: Legend | None) -> tuple[list[Masked], Legend]:
+def read_masks(
+    tree: Folder, masks: list[str], images: Images, omitted: Omissions, known: Legend | None
+) -> tuple[list[Masked], Legend]:
     """`known` is a model's legend, which holds where the data has none."""
     lists, pairs = SplitLists(tree, "segmentation"), []
-    for mask in map(Path, mask_files(tree)):
-        stems = (mask.stem, mask.stem.removesuffix(_SUFFIX))
+    for mask in map(Path, masks):
+        stems = image_names(mask.name)
         image = next(filter(None, (images.find(stem, mask, split_of_path(mask, tree.path)) for stem in stems)), None)
         if splits := omitted.unless_whole(mask, image, lists.splits(mask, Path(image or mask).stem)):
             pairs.append(_Pair(str(image), mask, splits))
-    contents = list(map_in_threads(_content, [str(pair.mask) for pair in pairs]))
+    contents = [_Content.from_json(*facts) for facts in remembered([str(pair.mask) for pair in pairs], "masks", _facts)]
     origin, legend = find_legend(tree) or ("the model", known)
     if known and legend is known and any(name not in (None, str(value)) for value, name in known.meanings):
         note(f"{tree.path} has no {LEGEND}: taking its masks' values to mean what they did in training.")
-    if legend and not legend.is_coloured and _palettes_disagree(contents):
-        note(
-            f"The masks' palettes differ, yet {origin} names numbers. If a program has rewritten the masks, "
-            f"their numbers mean nothing: name the colours in {LEGEND}."
+    if legend and not legend.is_coloured and _numbers_were_shuffled(contents):
+        raise InputError(
+            f"The masks' palettes give one colour different numbers, yet {origin} names numbers. "
+            f"Name the colours in {LEGEND}; if the numbers are right, save the masks as grey levels."
         )
     legend = _with_void(legend or _deduced(tree.path, contents), contents, is_the_datas=legend is not known)
     meanings = dict(legend.meanings)
-    photos = [_photo(pair, content.shape) for pair, content in zip(pairs, contents, strict=True)]
+    photos = list(map(_photo, pairs, contents, read_headers([pair.image for pair in pairs])))
 
     samples = []
     for (image, mask, splits), content, photo, turn in zip(
@@ -88,20 +87,19 @@ def read_masks(tree: Folder, images: Images, omitted: Omissions, known: Legend |
     return samples, legend
 
 
-def _content(path: str) -> _Content:
+def _facts(path: str) -> list[Any]:
+    """A mask's `_Content`, as the cache keeps it."""
     mask = read_mask(path)
-    tones: Counter[Tone] = Counter()
-    for code, tone in mask.tones.items():
-        tones[tone] += mask.counts[code]
-    checksum = zlib.crc32(mask.codes.data, zlib.crc32(ascii(sorted(mask.tones.items())).encode())).to_bytes(4)
-    return _Content((mask.codes.shape[0], mask.codes.shape[1]), tones, mask.has_palette, checksum)
+    tones = [[*tone, mask.counts[code]] for code, tone in mask.tones.items()]
+    checksum = zlib.crc32(mask.codes.data, zlib.crc32(ascii(sorted(mask.tones.items())).encode()))
+    return [mask.codes.shape, tones, mask.has_palette, checksum]
 
 
-def _photo(pair: _Pair, mask_shape: tuple[int, int]) -> Photo:
-    image, mask, _ = pair
-    if not (found := header(image)):
+def _photo(pair: _Pair, content: _Content, header: Header | None) -> Photo:
+    (image, mask, _), mask_shape = pair, content.shape
+    if not header:
         return Photo(image, (1, 1), 1, True, True)  # The cache will name it, and leave it out.
-    (height, width), orientation = found
+    (height, width), orientation = header
     upright, sideways = (
         abs(rows * width / (columns * height) - 1) <= _SHAPE_TOLERANCE
         for rows, columns in (mask_shape, mask_shape[::-1])
@@ -128,15 +126,21 @@ def _deduced(root: Path, contents: list[_Content]) -> Legend:
             f"The masks in {root} have {len(values):,} values, many on very few pixels, as smoothed edges have. "
             f"Save them without smoothing; if these are classes, list them in a {LEGEND}."
         )
-    is_binary = values.keys() <= {0, IGNORED}
-    if IGNORED in values and not is_binary:
+    has_void = IGNORED in values and not _are_shades(values)
+    if has_void:
         note(
             f"Ignoring the {values[IGNORED] / values.total():.1%} of the masks' pixels that are {IGNORED}. "
             f"If that is a class, name the classes in a {LEGEND}."
         )
-    return Legend(
-        tuple((value, str(value)) for value in sorted(values) if is_binary or value != IGNORED) or ((0, "0"),)
-    )
+    classes = [value for value in sorted(values) if not (has_void and value == IGNORED)]
+    return Legend(tuple((value, str(value)) for value in classes or [0]))
+
+
+def _are_shades(values: Iterable[Any]) -> bool:
+    """Whether the numbers were chosen to be seen, as 0, 128 and 255 are, and not counted up from 0."""
+    *others, white = numbers = sorted(values)
+    gaps = [high - low for low, high in pairwise(numbers)]
+    return white == IGNORED and (not any(others) or (others[-1] >= _DARKEST_SHADE and min(gaps) >= _GAP_OF_SHADES))
 
 
 def _palettes_disagree(contents: list[_Content]) -> bool:
@@ -146,6 +150,12 @@ def _palettes_disagree(contents: list[_Content]) -> bool:
     return len({tone.number for tone in indexed}) < len(indexed) or any(
         greys.get(tone.colour) not in (None, 0, tone.number) for tone in indexed
     )
+
+
+def _numbers_were_shuffled(contents: list[_Content]) -> bool:
+    """Palettes that merely paint the same numbers in new colours are harmless."""
+    tones = {tone for content in contents for tone in content.tones if tone.colour}
+    return len({tone.colour for tone in tones}) < len(tones) and _palettes_disagree(contents)
 
 
 def _with_void(legend: Legend, contents: list[_Content], is_the_datas: bool) -> Legend:

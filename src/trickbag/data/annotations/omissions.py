@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from ...console import note
 from ...errors import InputError, some_of
-from ..index import Split
+from ..index import SplitName
 
 
 class Omissions:
@@ -13,7 +13,9 @@ class Omissions:
         self.unlisted: list[object] = []
         self.described: set[str] = set()
 
-    def unless_whole(self, annotation: object, image: str | None, splits: list[Split | None]) -> list[Split | None]:
+    def unless_whole(
+        self, annotation: object, image: str | None, splits: list[SplitName | None]
+    ) -> list[SplitName | None]:
         """The splits that an annotation counts in: none if it lacks its image, or the lists leave it out."""
         if image is None:
             self.imageless.append(annotation)
@@ -27,7 +29,7 @@ class Omissions:
         if self.imageless and not self.described:
             raise InputError(
                 f"None of the annotations has its image: {some_of(self.imageless, 3)}. "
-                "Give the folder that holds both, and export with the images."
+                "Give the folder that holds both, and name each mask or XML file like its image."
             )
         bare = [image for image in images if image not in self.described]
         for omitted, kind in (

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from ...console import note
 from ...errors import some_of
+from ..decode import Header, header
+from ..remembered import remembered
 
 
 class Photo(NamedTuple):
@@ -18,6 +20,10 @@ class Photo(NamedTuple):
     def is_labelled_as_stored(self) -> bool | None:
         """None where the shape cannot tell, as of a photo that is upside down or square."""
         return self.fits_sideways if self.orientation >= 5 and self.fits_upright != self.fits_sideways else None
+
+
+def read_headers(paths: Sequence[str]) -> list[Header | None]:
+    return [found and (tuple(found[0]), found[1]) for found in remembered(paths, "headers", header)]
 
 
 def turns_of_labels(photos: Sequence[Photo]) -> list[int]:

@@ -9,14 +9,14 @@ from defusedxml import DefusedXmlException, ElementTree
 from ...errors import InputError
 from ..scan import Folder
 from .boxes import Stated, make_box
-from .files import Images, SplitLists, files_ending, reading, split_of_path
+from .files import Images, SplitLists, reading, split_of_path
 from .omissions import Omissions
 from .samples import Box
 
 
 def voc_files(tree: Folder) -> Iterator[tuple[Path, Element]]:
     """The XML files that are VOC's, each with its content."""
-    for file in files_ending(tree, ".xml"):
+    for file in tree.files_ending(".xml"):
         with reading(file, "XML"):
             try:
                 root = ElementTree.parse(file).getroot()

@@ -1,0 +1,67 @@
+"""Which of a folder's pictures are masks."""
+
+import re
+from collections.abc import Sequence
+
+from ..decode import Unreadable, decode
+from ..folder_names import parsed, split_of_folder
+from ..index import evenly_spaced, loosely
+from ..scan import Folder, stem_of
+
+_SUFFIX = re.compile(r"[-_. ](masks?|gt|seg|segmentation|labels?)$", re.IGNORECASE)
+_INSTANCE_MASKS = "segmentationobject"
+_PICTURES_TRIED = 9
+_MAIN_TONES, _SHARE_OF_MAIN_TONES = 16, 0.9
+
+
+def mask_files(tree: Folder) -> list[str]:
+    """Those in folders of masks, and NAME_mask.png beside NAME.jpg as Roboflow exports them."""
+    found = []
+    for folder in tree.walk():
+        found += [path for sub in _mask_folders(folder) for path in sub.all_images()]
+        if suffixed := [path for path in folder.images if _SUFFIX.search(path.rpartition(".")[0][-16:])]:
+            stems = set(map(stem_of, folder.images))
+            found += [path for path in suffixed if _SUFFIX.sub("", stem_of(path)) in stems]
+    return list(dict.fromkeys(found))
+
+
+def image_names(mask: str) -> list[str]:
+    """What the mask's image may be called, the likeliest first. CamVid's masks end in _L."""
+    stem = stem_of(mask)
+    return [stem, _SUFFIX.sub("", stem), stem.removesuffix("_L")]
+
+
+def photos_in(tree: Folder, masks: list[str]) -> list[str]:
+    instances = (folder for folder in tree.walk() if loosely(folder.name) == _INSTANCE_MASKS)
+    others = {*masks, *(path for folder in instances for path in folder.all_images())}
+    return [path for path in tree.all_images() if path not in others]
+
+
+def look_like_masks(paths: Sequence[str]) -> bool:
+    """Whether most of these pictures are made of a few flat tones."""
+    tried = evenly_spaced(paths, _PICTURES_TRIED)
+    return 2 * sum(map(_is_flat, tried)) > len(tried)
+
+
+def _is_flat(path: str) -> bool:
+    try:
+        counts = sorted(decode(path, at_least=256).image.convert("L").histogram())
+    except Unreadable:
+        return False
+    return sum(counts[-_MAIN_TONES:]) >= _SHARE_OF_MAIN_TONES * sum(counts)
+
+
+def _mask_folders(folder: Folder) -> list[Folder]:
+    """train_masks/ beside train_images/ or train/. Where the names do not pair up, the pictures decide.
+
+    So masks/ beside frames/ holds masks, and with_mask/ beside without_mask/ is a class.
+    """
+    names = {sub: parsed(sub.name) for sub in folder.folders if loosely(sub.name) != _INSTANCE_MASKS}
+    named = [sub for sub, name in names.items() if name.role == "labels" and sub.has_images()]
+    others = [sub for sub, name in names.items() if name.role != "labels"]
+    partners = {names[sub]._replace(role="labels") for sub in others if names[sub].role or split_of_folder(sub.name)}
+    if paired := [sub for sub in named if names[sub] in partners]:
+        return paired
+    flat = [sub for sub in named if look_like_masks(sub.all_images())]
+    photos = [*folder.images, *(path for sub in others for path in sub.all_images())] if flat else []
+    return flat if photos and not look_like_masks(photos) else []

@@ -1,9 +1,10 @@
 """The commands, as Python functions. PyTorch is imported only once the input has passed its quick checks."""
 
+import gc
 import os
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -119,7 +120,8 @@ def load(model: StrPath, *, device: str = "auto") -> Predictor:
         return OnnxModel(path, device)
     if not path.is_dir():
         raise InputError(f"{path} is neither a run folder nor an .onnx file. Give the run's folder.")
-    from .runs.run import Run
+    with _importing():
+        from .runs.run import Run
 
     return Run.open(path, device)
 
@@ -154,10 +156,23 @@ def export(
             load(target).seen  # noqa: B018 (an earlier export can be made again; nothing else can)
         except InputError:
             raise InputError(f"{target} exists and is not an earlier export. Choose another --out.") from None
-    from .deploy.export import export_run
-    from .runs.run import Run
+    with _importing():
+        from .deploy.export import export_run
+        from .runs.run import Run
 
     return export_run(Run.open(folder), target, int8, data)
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """PyTorch and timm make many objects, which all stay. Searching them for garbage meanwhile costs a second."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _read(data: StrPath, task: str | None, legend: Legend | None = None) -> Index:
@@ -186,10 +201,12 @@ def _carry_out(request: Request, index: Index, folder: Path, started: float, tea
         if not choices["time"]:
             choices.suggest(epochs=_DEMO_EPOCHS)
     if questions:
-        from .ablation.study import Study
+        with _importing():
+            from .ablation.study import Study
 
         return Study(choices, questions, index, folder, started, team).run()
-    from .training.job import train_run
+    with _importing():
+        from .training.job import train_run
 
     return train_run(choices, index, folder, started, team)
 

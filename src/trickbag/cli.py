@@ -1,6 +1,8 @@
 """The command line: parses, calls the Python API, prints."""
 
 import argparse
+import atexit
+import gc
 import json
 import os
 import signal
@@ -141,8 +143,11 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:  # The process is ours, and a last search for garbage would delay its end by a second.
+        atexit.register(gc.freeze)
+        arguments = sys.argv[1:]
     try:
-        parsed = _parse(sys.argv[1:] if arguments is None else arguments)
+        parsed = _parse(arguments)
         command, as_json = parsed.pop("command"), parsed.pop("json")
         with _stdout_to_stderr(), handling(interrupt, signal.SIGTERM):
             result = _execute(command, parsed)

@@ -118,6 +118,15 @@ def test_boxes_follow_a_photo_that_lies_on_its_side(tmp_path, orientation, drawn
     assert contents(tmp_path) == {("a.png", None): [CAT]}
 
 
+def test_boxes_follow_a_png_whose_exif_comes_after_its_pixels(tmp_path):
+    save_turned(np.zeros((20, 30), np.uint8), path := tmp_path / "a.png", 6)
+    content = path.read_bytes()
+    exif, pixels, end = (content.index(name) - 4 for name in (b"eXIf", b"IDAT", b"IEND"))
+    path.write_bytes(content[:exif] + content[pixels:end] + content[exif:pixels] + content[end:])
+    write_voc(tmp_path / "a.xml", [("cat", 3, 18, 13, 28)], shape=(30, 20))
+    assert contents(tmp_path) == {("a.png", None): [CAT]}
+
+
 def coco_with(**changes):
     content = coco({"a.jpg": [CAT]}, {"cat": 1})
     content["annotations"][0] |= changes

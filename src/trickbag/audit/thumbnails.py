@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 import numpy as np
 from PIL import Image
 
 from ..console import progress
-from ..data.decode import Unreadable, upright_size
-from ..data.preprocess import Preprocess
+from ..data.decode import Unreadable, decode
+from ..data.preprocess import Preprocess, map_in_threads
 
 SIDE = 32
 _TINT_SIDE = 4
+_DECODED_SIDE = 48  # At least: large JPEGs are decoded at a fraction of their size.
 _BATCH = 1024
+_SQUASH = Preprocess((SIDE, SIDE), "squash")
 
 
 @dataclass(frozen=True)
@@ -34,31 +35,33 @@ def read_thumbnails(paths: Sequence[str]) -> Thumbnails:
     sizes = np.zeros((len(paths), 2), dtype=np.int64)
     greys = np.zeros((len(paths), SIDE, SIDE), dtype=np.uint8)
     tints = np.zeros((len(paths), _TINT_SIDE, _TINT_SIDE, 2), dtype=np.uint8)
-    pictures = enumerate(Preprocess((SIDE, SIDE), "squash").read(paths))
+    pixels: list[np.ndarray] = []
     with progress("Reading images") as update:
-        # In batches: work between single pictures would fight the decoding threads for the interpreter lock.
-        for _ in range(0, len(paths), _BATCH):
-            batch, pixels = [], []
-            for place, picture in islice(pictures, _BATCH):
-                batch.append((place, picture))
-                if place % 16 == 0:
-                    update(place / len(paths))
-            start = len(places)
-            for place, picture in batch:
-                path = paths[place]
-                if isinstance(picture, Unreadable):
-                    unreadable[path] = str(picture)
-                elif size := upright_size(path):
-                    sizes[len(places)] = size
-                    places.append(place)
-                    digests.append(picture.digest)
-                    pixels.append(picture.pixels)
-                else:
-                    unreadable[path] = f"Cannot read {path}: it changed during the check."
-            if pixels:
-                greys[start : len(places)], tints[start : len(places)] = _greys_and_tints(pixels)
+        for place, read in enumerate(map_in_threads(_read, paths)):
+            if isinstance(read, str):
+                unreadable[paths[place]] = read
+            else:
+                thumbnail, digest, sizes[len(places)] = read
+                places.append(place)
+                digests.append(digest)
+                pixels.append(thumbnail)
+            if pixels and (len(pixels) == _BATCH or place == len(paths) - 1):
+                rows = slice(len(places) - len(pixels), len(places))
+                greys[rows], tints[rows] = _greys_and_tints(pixels)
+                pixels.clear()
+            if place % 16 == 0:
+                update(place / len(paths))
     count = len(places)
     return Thumbnails(places, digests, sizes[:count], greys[:count], tints[:count], unreadable)
+
+
+def _read(path: str) -> tuple[np.ndarray, bytes, tuple[int, int]] | str:
+    """The thumbnail, the digest and the whole image's shape; or why the file is unreadable."""
+    try:
+        decoded = decode(path, at_least=_DECODED_SIDE)
+    except Unreadable as error:
+        return str(error)
+    return _SQUASH.view(decoded.image), decoded.digest, decoded.shape
 
 
 def _greys_and_tints(pixels: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

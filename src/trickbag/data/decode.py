@@ -8,6 +8,7 @@ import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
@@ -29,6 +30,7 @@ _FORMATS: list[str] = [
     name for name in ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF") if name in Image.OPEN
 ]
 _DRAFT_ABOVE_PIXELS = 1_000_000
+_PNG_TAIL_BYTES = 100_000
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -53,6 +55,12 @@ class Decoded:
     image: Image.Image  # RGB, upright, composited on white
     digest: bytes  # 16 bytes, equal for equal pictures, whatever `at_least` and `levels` are
     levels: Levels | None  # the range that fits this image's own values; None if it has 8 bits
+    reduced_from: tuple[int, int] | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The upright height and width, before any reduction."""
+        return self.reduced_from or (self.image.height, self.image.width)
 
 
 def decode(
@@ -89,12 +97,14 @@ def header(path: str) -> Header | None:
     """Without decoding; None if the file is unreadable."""
     try:
         with _strict_and_quiet, Path(path).open("rb") as file:
-            image = Image.open(file, formats=_FORMATS)
-            _check_size(image)
-            orientation = _orientation(image)
+            image = _open(file)
+            if image.format == "PNG":  # Its EXIF may follow the pixels, where Pillow finds it only by loading them.
+                file.seek(max(0, file.seek(0, os.SEEK_END) - _PNG_TAIL_BYTES))
+                if b"eXIf" in file.read():
+                    image.load()
+            return _header(image)
     except Exception:
         return None
-    return image.size if orientation >= 5 else (image.height, image.width), orientation
 
 
 def upright_size(path: str) -> tuple[int, int] | None:
@@ -105,12 +115,22 @@ def opened_upright(path: str) -> tuple[Image.Image, str | None]:
     """A file's values as they are stored, without conversion to RGB, and its format."""
     try:
         with _strict_and_quiet, Path(path).open("rb") as file:
-            image = Image.open(file, formats=_FORMATS)
-            _check_size(image)
+            image = _open(file)
             image.load()
             return turned(image, _orientation(image)), image.format
     except Exception as error:
         raise Unreadable(f"Cannot read {path}: {_cause(error)}.") from error
+
+
+def _open(file: BinaryIO) -> Image.Image:
+    image = Image.open(file, formats=_FORMATS)
+    _check_size(image)
+    return image
+
+
+def _header(image: Image.Image) -> Header:
+    orientation = _orientation(image)
+    return image.size if orientation >= 5 else (image.height, image.width), orientation
 
 
 def _cause(error: Exception) -> str:
@@ -135,17 +155,17 @@ def _check_size(image: Image.Image) -> None:
 def _decode_content(content: bytes, at_least: int | None, levels: Levels | None) -> Decoded:
     if not content:
         raise ValueError("the file is empty")
-    image = Image.open(io.BytesIO(content), formats=_FORMATS)
-    _check_size(image)
+    image = _open(io.BytesIO(content))
     if deep.is_deep_colour(image):
         pixels = deep.read_deep_colour(image, content)
         if image.format == "PNG":
             image.load()  # its EXIF may follow the pixels
         return _from_deep(pixels, _orientation(image), levels)
     if image.format in ("JPEG", "MPO") and image.width * image.height > _DRAFT_ABOVE_PIXELS:
+        shape, _ = _header(image)
         if at_least:
             image.draft(None, (at_least, at_least))
-        return Decoded(_upright_rgb(image), _digest(content), None)
+        return Decoded(_upright_rgb(image), _digest(content), None, shape)
     return _decode_opened(image, levels)
 
 

@@ -3,9 +3,9 @@
 import csv
 import re
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from .limits import check_label_file
 
 _DELIMITERS = ",;\t"
 _MOST_ROWS_ABOVE_HEADER = 50
+_ROWS_AT_A_TIME = 200
 _MOST_SHARED_CELLS = 50_000
 _INVISIBLE = "\ufeff\u200b"  # left by joined files and by pasting; `str.strip` keeps them
 
@@ -53,24 +54,25 @@ def read_sheet(path: Path, is_header: Callable[[list[str]], bool]) -> Sheet | No
     return None
 
 
-def _by_columns(path: Path, header: Row, rows: Iterable[Row]) -> Sheet:
+def _by_columns(path: Path, header: Row, rows: Iterator[Row]) -> Sheet:
     lines = array("q")
     columns: list[list[str]] = [[] for _ in header.cells]
     shared: dict[str, str] = {}  # Labels and splits repeat.
-    padding = [""] * len(columns)
-    for row in rows:
-        if len(row.cells) > len(columns):
+    while some := list(islice(rows, _ROWS_AT_A_TIME)):
+        if long := next((row for row in some if len(row.cells) > len(columns)), None):
             raise _error(
                 path,
-                row.line,
-                f"{len(row.cells)} fields under a header of {len(columns)}. Put quotes around a field that holds the "
+                long.line,
+                f"{len(long.cells)} fields under a header of {len(columns)}. Put quotes around a field that holds the "
                 "delimiter, and give each image one label: multi-label data is not supported.",
             )
+        starts, records = zip(*some, strict=True)
+        lines.extend(starts)
         if len(shared) > _MOST_SHARED_CELLS:
             shared.clear()
-        lines.append(row.line)
-        for column, cell in zip(columns, row.cells + padding, strict=False):
-            column.append(shared.setdefault(cell, cell))
+        # The header gives short rows their full width.
+        for column, (_, *cells) in zip(columns, zip_longest(header.cells, *records, fillvalue=""), strict=True):
+            column.extend(map(shared.setdefault, cells, cells))
     return Sheet(path, header, lines, columns)
 
 

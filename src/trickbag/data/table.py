@@ -1,16 +1,17 @@
 """Reads labelled images from a CSV of paths and labels."""
 
-import os
 import re
 from array import array
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import suppress
 from itertools import repeat
+from operator import attrgetter
 from pathlib import Path
 
 from ..console import note
 from ..errors import InputError, some_of
-from .index import Sample, SplitName, loosely, nfc, split_named
+from .finder import FileFinder
+from .index import Sample, SplitName, nfc, split_named
 from .limits import check_class_count
 from .scan import IMAGE_EXTENSIONS, stem_of
 from .sheet import Sheet, read_sheet
@@ -52,7 +53,7 @@ def read_table(path: Path, folder_split: SplitName | None = None) -> list[Sample
     check_class_count(len({*labels.values()} - {""}), path)
     _refuse_odd_labels(sheet, label_at)
 
-    files = _FileFinder(path.parent)
+    files = FileFinder(path.parent)
     first_seen: dict[str, Sample] = {}
     in_a_second_split: set[Sample] = set()
     first_lines = array("q")  # In the order of `first_seen`.
@@ -90,8 +91,9 @@ def read_table(path: Path, folder_split: SplitName | None = None) -> list[Sample
         note(f"Left out the test rows of {path} that have no label: {unlabelled_tests:,}.")
     elif not samples:
         raise InputError(f"{path} lists no images. Add one row per image under the header.")
-    samples.sort(key=lambda sample: sample.split or "")
-    return sorted(samples, key=lambda sample: sample.path)
+    if in_a_second_split:
+        samples.sort(key=lambda sample: sample.split or "")
+    return sorted(samples, key=attrgetter("path"))
 
 
 def listed_labels(path: Path) -> dict[str, str]:
@@ -223,40 +225,3 @@ def _contradiction(sheet: Sheet, line: int, sample: Sample, first_line: int, fir
             f"{_ONE_LABEL}: keep one of the rows.",
         )
     return sheet.error(line, f"{sample.path} is in another group on line {first_line}. Keep one of the rows.")
-
-
-class _FileFinder:
-    """Finds listed files, also where the list was written on another system or omits extensions."""
-
-    def __init__(self, base: Path) -> None:
-        self._base = os.fspath(base)
-        self._listings: dict[Path, dict[str, list[Path]]] = {}
-
-    def find(self, listed: str) -> str | None:
-        for spelling in (listed, listed.replace("\\", "/")):
-            path = os.path.normpath(os.path.join(self._base, spelling))  # noqa: PTH118 (a Path for each row is slow)
-            if os.path.isfile(path):  # noqa: PTH113 (unlike Path.is_file, it never raises)
-                return path
-        found = self._match(Path(path))
-        return str(found) if found and found.is_file() else None
-
-    def _match(self, path: Path) -> Path | None:
-        """The one existing path that differs only in case, Unicode form or a left-out extension."""
-        if os.path.exists(path):  # noqa: PTH110
-            return path
-        parent = self._match(path.parent) if path.name else None
-        if parent is None:
-            return None
-        matches = self._listing(parent).get(loosely(path.name), [])
-        if len(matches) > 1:
-            matches = [match for match in matches if nfc(path.name) in (nfc(match.name), nfc(match.stem))]
-        return matches[0] if len(matches) == 1 else None
-
-    def _listing(self, folder: Path) -> dict[str, list[Path]]:
-        if folder not in self._listings:
-            listing = self._listings[folder] = defaultdict(list)
-            for entry in folder.glob("*"):
-                listing[loosely(entry.name)].append(entry)
-                if entry.suffix.lower() in IMAGE_EXTENSIONS:
-                    listing[loosely(entry.stem)].append(entry)
-        return self._listings[folder]

@@ -1,0 +1,65 @@
+"""Finds the files that a table lists, also where it was written on another system or omits extensions."""
+
+# A Path for each row would be slow.
+# ruff: noqa: PTH110, PTH113, PTH118, PTH208
+
+import os
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+from .index import loosely, nfc
+from .scan import without_extension
+
+
+class FileFinder:
+    def __init__(self, base: Path) -> None:
+        self._base = os.fspath(base)
+        self._folders: dict[str, tuple[str, set[str]]] = {}
+        self._loose_listings: dict[str, dict[str, list[str]]] = {}
+
+    def find(self, listed: str) -> str | None:
+        return self._in_listing(listed) or self._in_listing(listed.replace("\\", "/")) or self._search(listed)
+
+    def _in_listing(self, listed: str) -> str | None:
+        """One listing of a folder is far quicker than a question to the disk for each row."""
+        folder, slash, name = listed.rpartition("/")
+        if (known := self._folders.get(folder + slash)) is None:
+            path = self._absolute(folder + slash)
+            known = self._folders[folder + slash] = path.rstrip(os.sep) + os.sep, _file_names(path)
+        prefix, files = known
+        return prefix + name if name in files else None
+
+    def _search(self, listed: str) -> str | None:
+        found = self._match(self._absolute(listed.replace("\\", "/")))
+        return found if found and os.path.isfile(found) else None
+
+    def _absolute(self, listed: str) -> str:
+        return os.path.normpath(os.path.join(self._base, listed))
+
+    def _match(self, path: str) -> str | None:
+        """The one existing path that differs only in case, Unicode form or a left-out extension."""
+        if path in self._loose_listings or os.path.exists(path):
+            return path
+        above, name = os.path.split(path)
+        if not name or (parent := self._match(above)) is None:
+            return None
+        matches = self._loose_listing(parent).get(loosely(name), [])
+        if len(matches) > 1:
+            matches = [match for match in matches if nfc(name) in (nfc(match), without_extension(match))]
+        return os.path.join(parent, matches[0]) if len(matches) == 1 else None
+
+    def _loose_listing(self, folder: str) -> dict[str, list[str]]:
+        if folder not in self._loose_listings:
+            listing = self._loose_listings[folder] = defaultdict(list)
+            with suppress(OSError):
+                for name in os.listdir(folder):
+                    for key in {loosely(name), loosely(without_extension(name))}:
+                        listing[key].append(name)
+        return self._loose_listings[folder]
+
+
+def _file_names(folder: str) -> set[str]:
+    with suppress(OSError, ValueError), os.scandir(folder) as entries:
+        return {entry.name for entry in entries if entry.is_file()}
+    return set()

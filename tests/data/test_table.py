@@ -137,6 +137,7 @@ def test_other_encodings_are_refused(table, encoding, line):
     [
         ("path,label,gruop\nimg/c.png,a,1\n", "not using gruop"),
         ("path,label\nimg/c.png,Cat\nimg/007.jpg,cat\n", "'Cat' and 'cat'"),
+        ("path,label\nimg/c.png,hot\u00a0dog.\nimg/007.jpg,hot_\uff44og\n", "look alike"),
         ("path,label\nimg/c.png,1\nimg/007.jpg,1.0\n", "'1' and '1.0'"),
         ("path,label,split\nimg/c.png,a,train\nimg/007.jpg,,test\n", "no label: 1"),
         ("path,label,split,group\nimg/c.png,a,train,ann\nimg/007.jpg,a,val,ann\n", "score: ann"),

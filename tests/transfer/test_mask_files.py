@@ -83,7 +83,7 @@ def test_a_legend_of_colours_holds_for_rgb_and_palette_masks(tmp_path, name, tex
     ("name", "text"),
     [
         ("classes.json", '["sky", "road", "sea", "unused"]'),
-        ("classes.json", '{"sky": 0, "road": 1, "sea": "2"}'),
+        ("classes.json", '{"sky": 0, "road": 1.0, "sea": "2"}'),
         ("classes.json", '{"0": "sky", "1": "road", "2": "sea"}'),
         ("train/_classes.csv", "Pixel Value, Class\n0, sky\n1, road\n2, sea"),
     ],

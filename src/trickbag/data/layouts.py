@@ -3,13 +3,14 @@
 import os
 import re
 import stat
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
 from ..console import note
 from ..errors import InputError, did_you_mean, some_of
-from .annotations import Legend, mask_files, read_annotated, recognise, without_masks
+from .annotations import Legend, Sources, read_annotated, recognise, without_masks
 from .folders import METADATA, read_folder
 from .index import Index, Sample, SplitName, loosely, split_named
 from .limits import check_class_count
@@ -93,12 +94,12 @@ def _name_for(path: Path, name: str) -> str:
 
 def _folder_index(path: Path, name: str, task: str | None = "classify", legend: Legend | None = None) -> Index:
     tree = scan(path)
-    masks = mask_files(tree)
-    if (chosen := task or recognise(tree, masks)) != "classify":
-        annotated = read_annotated(tree, masks, name, chosen, legend)
+    sources = Sources(tree)
+    if (chosen := task or recognise(sources)) != "classify":
+        annotated = read_annotated(sources, name, chosen, legend)
         _check_spellings(path, annotated.samples)
         return annotated
-    samples = without_masks(read_folder(tree), masks, is_asked_for=bool(task))
+    samples = without_masks(read_folder(tree), sources.masks, is_asked_for=bool(task))
     others = tree.all_other_files()
     used = {sample.path for sample in samples} if others else set()
     ignored = [file for file in others if file.name.lower() != METADATA and str(file) not in used]
@@ -122,8 +123,7 @@ def _check_spellings(source: Path, samples: list[Sample]) -> None:
     """`Cat` in train and `cat` in val is a slip; `A` beside `a` in one split may be meant."""
     spellings: dict[str, dict[SplitName | None, set[str]]] = defaultdict(lambda: defaultdict(set))
     for label, split in {(label, sample.split) for sample in samples for label in sample.labels}:
-        number = re.fullmatch(r"0*(\d+)(\.0+)?", label)  # spreadsheets write 7 as 7.0, and 007 as 7
-        spellings[number[1] if number else loosely(label)][split].add(label)
+        spellings[_gist(label)][split].add(label)
     alike = []
     for _, by_split in sorted(spellings.items()):
         names = set().union(*by_split.values())
@@ -137,6 +137,13 @@ def _check_spellings(source: Path, samples: list[Sample]) -> None:
         alike.append(listed)
     if alike:
         note(f"These names look alike, but are read as separate classes: {some_of(alike)}.")
+
+
+def _gist(label: str) -> str:
+    """Spreadsheets write 7 as 7.0 and 007 as 7; people write "Hot dog." and "hot_dog"."""
+    plain = loosely(unicodedata.normalize("NFKC", label))
+    number = re.fullmatch(r"0*(\d+)(\.0+)?", plain)
+    return number[1] if number else re.sub(r"(?<=[^\W_])[\s_-]+(?=[^\W_])", " ", plain).removesuffix(".")
 
 
 def _report_straddling_groups(samples: list[Sample]) -> None:

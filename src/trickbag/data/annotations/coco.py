@@ -13,28 +13,36 @@ from .samples import Box
 
 _NOT_BOXES = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
 
+CocoFile = tuple[Path, dict[str, Any]]
 
-def coco_files(tree: Folder) -> Iterator[tuple[Path, dict[str, Any]]]:
+
+def coco_files(tree: Folder) -> Iterator[CocoFile]:
     """The JSON files that are COCO's, each with its content."""
     for file in tree.files_ending(".json"):
         if not file.name.startswith(_NOT_BOXES):
             with reading(file, "JSON"):
-                content = json.loads(file.read_bytes())
+                content = json.loads(file.read_bytes(), object_hook=_without_outlines)
             if isinstance(content, dict) and len(content.keys() & {"images", "annotations", "categories"}) > 1:
                 yield file, content
 
 
-def read_coco(tree: Folder, images: Images, omitted: Omissions) -> list[Stated]:
+def _without_outlines(entry: dict[str, Any]) -> dict[str, Any]:
+    """They are most of a file, and would take gigabytes."""
+    entry.pop("segmentation", None)
+    return entry
+
+
+def read_coco(files: list[CocoFile], images: Images, omitted: Omissions) -> list[Stated]:
     stated = []
-    for file, content in coco_files(tree):
-        split = split_of_path(file, tree.path) or split_of_name(file)
+    for file, content in files:
+        split = split_of_path(file, images.root) or split_of_name(file)
         with reading(file, "COCO"):
             boxes = _boxes_by_image(content)
             for entry in content["images"]:
                 image = images.find(entry["file_name"], file, split)
                 if omitted.unless_whole(f"{entry['file_name']} in {file}", image, [split]):
                     shape = float(entry.get("height") or 0), float(entry.get("width") or 0)
-                    place = split or split_of_path(str(image), tree.path)
+                    place = split or split_of_path(str(image), images.root)
                     stated.append(Stated(file, str(image), place, shape, boxes[str(entry["id"])]))
     return stated
 

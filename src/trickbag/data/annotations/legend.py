@@ -100,6 +100,6 @@ def _value(given: Any) -> Value:
     text = str(given).strip().lower()
     if re.fullmatch("#[0-9a-f]{6}", text):
         return text
-    if text.isdecimal():
-        return int(text)
+    if (whole := text.removesuffix(".0")).isdecimal():
+        return int(whole)
     raise ValueError(f"{given!r} is neither a whole number from 0 up nor a colour like #87ceeb")

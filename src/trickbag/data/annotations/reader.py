@@ -7,15 +7,14 @@ from dataclasses import replace
 from ...console import note
 from ...errors import InputError
 from ..limits import check_class_count
-from ..scan import Folder
 from .boxes import fit_to_images
 from .coco import read_coco
 from .files import Images
 from .legend import IGNORED, Legend
-from .mask_search import photos_in
 from .masks import read_masks
 from .omissions import Omissions
 from .samples import Annotated, AnnotatedIndex
+from .sources import Sources
 from .unread import refuse_unread_formats
 from .voc import read_voc
 
@@ -25,14 +24,15 @@ _EXPECTED = {
 }
 
 
-def read_annotated(tree: Folder, masks: list[str], name: str, task: str, legend: Legend | None) -> AnnotatedIndex:
+def read_annotated(sources: Sources, name: str, task: str, legend: Legend | None) -> AnnotatedIndex:
     """`legend` says what masks mean where the data does not."""
-    images, omitted = Images(tree.path, photos_in(tree, masks)), Omissions()
+    tree = sources.tree
+    images, omitted = Images(tree.path, sources.photos), Omissions()
     samples: Sequence[Annotated]
     if task == "detect":
-        samples = fit_to_images(read_voc(tree, images, omitted) + read_coco(tree, images, omitted))
+        samples = fit_to_images(read_voc(tree, images, omitted) + read_coco(sources.coco, images, omitted))
     else:
-        samples, legend = read_masks(tree, masks, images, omitted, legend)
+        samples, legend = read_masks(tree, sources.masks, images, omitted, legend)
     omitted.report(images.paths)
     if not any(sample.present for sample in samples):
         refuse_unread_formats(tree)

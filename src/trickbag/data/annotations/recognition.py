@@ -9,25 +9,26 @@ from ..folder_names import parsed, split_of_folder
 from ..folders import METADATA
 from ..index import Sample, loosely
 from ..scan import Folder
-from .coco import coco_files
-from .mask_search import look_like_masks, photos_in
+from .mask_search import look_like_masks
+from .sources import Sources
 from .unread import refuse_unread_formats
 from .voc import voc_files
 
 _FILES_TRIED = 20
 
 
-def recognise(tree: Folder, masks: list[str]) -> str:
+def recognise(sources: Sources) -> str:
     """The task that a folder's layout speaks for."""
+    tree, masks = sources.tree, sources.masks
     if any(file.name.lower() == METADATA for file in tree.all_other_files()):
         return "classify"
-    if masks or tree.files_ending(".xml") or tree.files_ending(".json"):
-        photos = set(photos_in(tree, masks))
+    if masks or tree.files_ending(".xml", ".json"):
+        photos = set(sources.photos)
         folders = {*map(loosely, _class_like_folders(tree, photos))}
         # LabelMe's converters put folders of previews beside JPEGImages/.
         if len(folders) > 1 and "jpegimages" not in folders and 2 * len(masks) < len(photos):
-            _weigh_boxes(tree, folders, len(photos))
-        elif any(voc_files(tree)) or any(coco_files(tree)):
+            _weigh_boxes(sources, folders)
+        elif any(voc_files(tree)) or sources.coco:
             if masks:
                 raise InputError(f"{tree.path} has both boxes and masks. Choose with --task detect or --task segment.")
             return "detect"
@@ -65,18 +66,20 @@ def _class_like_folders(folder: Folder, photos: set[str]) -> set[str]:
     return {name for sub in inner for name in _class_like_folders(sub, photos)}
 
 
-def _weigh_boxes(tree: Folder, folders: set[str], photo_count: int) -> None:
+def _weigh_boxes(sources: Sources, folders: set[str]) -> None:
     """Folders are classes unless most of their images have boxes, and these have other classes."""
-    described, classes = 0, set()
+    tree, xml_count = sources.tree, len(sources.tree.files_ending(".xml"))
+    described = 0
+    classes: set[str] = set()
     with suppress(InputError, LookupError, TypeError):  # Among class folders a damaged file does not matter.
         for _, root in islice(voc_files(tree), _FILES_TRIED):
-            described = len(tree.files_ending(".xml"))
+            described = xml_count
             classes.update(element.text or "" for element in root.findall("object/name"))
         if len(tree.files_ending(".json")) <= _FILES_TRIED:  # More are sidecars, one for each image.
-            for _, content in coco_files(tree):
+            for _, content in sources.coco:
                 described += len(content["images"])
                 classes.update(str(category["name"]) for category in content["categories"])
-    if 2 * described > photo_count and classes and folders.isdisjoint(map(loosely, classes)):
+    if 2 * described > len(sources.photos) and classes and folders.isdisjoint(map(loosely, classes)):
         raise InputError(
             f"{tree.path} has boxes of {some_of(sorted(classes), 3)}, and folders that could be classes: "
             f"{some_of(sorted(folders), 3)}. Choose with --task detect or --task classify."

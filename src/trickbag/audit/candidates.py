@@ -65,8 +65,8 @@ def _leaves(points: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
     parts = [np.arange(len(points))]
     while len(parts[0]) > _LEAF:
         along = points @ rng.standard_normal(points.shape[1], dtype=np.float32)
-        ordered = (part[np.argsort(along[part])] for part in parts)
-        parts = [half for part in ordered for half in np.array_split(part, 2)]
+        ordered = ((part[along[part].argsort()], (len(part) + 1) // 2) for part in parts)
+        parts = [half for part, middle in ordered for half in (part[:middle], part[middle:])]
     return parts
 
 

@@ -9,6 +9,7 @@ from functools import cache
 import numpy as np
 
 from ..console import progress
+from ..data.preprocess import map_in_threads
 from .thumbnails import SIDE
 
 _PAIRS_AT_ONCE = 256
@@ -40,11 +41,12 @@ _MISMATCH_FOR_INTRICACY = 0.7
 def matches(greys: np.ndarray, tints: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     """A verdict for each row of (first, second, whether one is mirrored)."""
     verdicts = np.zeros(len(pairs), dtype=bool)
+    parts = [slice(start, start + _PAIRS_AT_ONCE) for start in range(0, len(pairs), _PAIRS_AT_ONCE)]
+    judged = map_in_threads(lambda part: _judge(_both(greys, pairs[part]), _both(tints, pairs[part])), parts)
     with progress("Comparing look-alikes") as update:
-        for start in range(0, len(pairs), _PAIRS_AT_ONCE):
-            update(start / len(pairs))
-            part = slice(start, start + _PAIRS_AT_ONCE)
-            verdicts[part] = _judge(_both(greys, pairs[part]), _both(tints, pairs[part]))
+        for part, verdict in zip(parts, judged, strict=True):
+            verdicts[part] = verdict
+            update(part.start / len(pairs))
     return verdicts
 
 
@@ -72,9 +74,11 @@ def _agree(first: np.ndarray, second: np.ndarray, gain: np.ndarray, tint: np.nda
     warp = _alignment(first, second)
     ours, theirs = _detail(first, warp, _MARGIN), _detail(second, -warp, _MARGIN)
     mismatch, cover = _mismatch(ours, theirs)
-    limit = np.minimum(_MISMATCH_FOR_INTRICACY * _intricacy(ours + theirs) ** 2 * cover**3, _MOST_MISMATCH)
-    # On an empty background, any moved or larger shape would pass for a trimmed one.
-    agrees |= (mismatch < limit) & (_flatness(first) + _flatness(second) < 2 * _MOST_FLATNESS)
+    if (close := mismatch < _MOST_MISMATCH).any():  # Few pairs are, and the tests below are costly.
+        limit = _MISMATCH_FOR_INTRICACY * _intricacy((ours + theirs)[close]) ** 2 * cover[close] ** 3
+        # On an empty background, any moved or larger shape would pass for a trimmed one.
+        is_busy = _flatness(first[close]) + _flatness(second[close]) < 2 * _MOST_FLATNESS
+        agrees[close] |= (mismatch[close] < limit) & is_busy
 
     # Compression spreads its errors. With one light and one framing, a lone spot is a change in the scene.
     is_still = (gain < _SAME_GAIN) & (np.abs(warp).sum(2).max(1) < _SAME_PLACE)

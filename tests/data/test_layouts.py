@@ -81,6 +81,7 @@ def test_names_compare_after_nfc(make, tmp_path):
         ("seg_train/seg_train/a/1.jpg seg_test/seg_test/a/1.jpg", [("a", "test"), ("a", "train")], ""),
         ("train/a/1.jpg test_images/1.jpg", [("a", "train")], "no labels"),
         ("bullet_train/1.jpg test_tube/1.jpg", [("bullet_train", None), ("test_tube", None)], ""),
+        ("a/day/1.jpg a/night/1.jpg b/day/1.jpg", [("a", None), ("a", None), ("b", None)], ""),
         ("dev1/1.jpg dev2/1.jpg", [("dev1", None), ("dev2", None)], ""),
         ("cat_images/1.jpg dog_images/1.jpg a.csv", [("cat_images", None), ("dog_images", None)], "a.csv"),
         ("train/a/1.jpg val/", [("a", "train")], "val"),
@@ -114,6 +115,8 @@ def test_unusual_layouts(make, capsys, names, expected, noted):
         ("train/Cat/1.jpg val/cat/1.jpg", "'Cat' and 'cat'"),
         ("train/07/1.jpg val/7/1.jpg", "'07' and '7'"),
         ("a/train/1.jpg a/test/1.jpg b/train/1.jpg b/test/1.jpg", "splits on top"),
+        ("Fold_1/a/1.jpg Fold_1/b/1.jpg Fold_2/a/1.jpg Fold_2/b/1.jpg", "seems to hold classes"),
+        ("data/a/1.jpg data/b/1.jpg docs/1.jpg", "seems to hold classes"),
         ("1.jpg 2.jpg a/1.jpg", "outside any class folder"),
     ],
 )

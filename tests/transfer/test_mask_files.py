@@ -203,6 +203,8 @@ def photographed(root, image, mask, seed=0):
         ("{}/Images/1.jpg", "{}/GT/1.png"),
         ("{}/frames/1.jpg", "{}/Ground Truth/1_segmentation.png"),
         ("{}/input/clip/1.jpg", "{}/target/clip/1.png"),
+        ("{}/X/1.jpg", "{}/Y/1.png"),
+        ("{}/Bilder/1.jpg", "{}/Masken/1.png"),
         ("{}/1.jpg", "{}/masks/1.png"),
         ("{}/patient/1.tif", "{}/patient/1_mask.tif"),
     ],

@@ -1,5 +1,6 @@
 """Reads labels and splits from the names of folders, or from the `metadata.csv` files in them."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
@@ -16,6 +17,7 @@ METADATA = "metadata.csv"
 
 # SplitName names that are everyday class names too: bus/, train/ and invalid/, valid/.
 _LIKELY_CLASSES = ("train", "valid")
+_NO_CLASS = re.compile(r"images|data|dataset|(fold|split|shard)[-_ ]?\d+", re.IGNORECASE)
 
 
 def read_folder(folder: Folder) -> list[Sample]:
@@ -128,7 +130,7 @@ def _read_classes(folder: Folder, split: SplitName | None) -> list[Sample]:
 
     by_target: dict[str, Sample] = {}
     for sub in classes:
-        _refuse_inner_splits(sub)
+        _refuse_data_within(sub)
         label = nfc(sub.name)
         files = (zip(inner.images, inner.targets, strict=True) for inner in sub.walk())
         for path, target in chain.from_iterable(files):
@@ -165,12 +167,19 @@ def _mixes_labels(table: Path, classes: list[Folder]) -> bool:
     return any(len({labels.get(stem_of(path)) for path in sub.all_images()} - {None}) > 1 for sub in classes)
 
 
-def _refuse_inner_splits(class_folder: Folder) -> None:
-    """Sub-folders of a class are pooled, which would train on cat/test/."""
+def _refuse_data_within(class_folder: Folder) -> None:
+    """Sub-folders of a class are pooled, which would train on cat/test/, or take fold1/cat/ for the class fold1."""
+    if len(inner := class_folder.image_folders()) < 2:
+        return
     if len(named := _named_like_splits(class_folder)) > 1:
         raise InputError(
             f"{class_folder.path} would be a class, but it holds splits ({_names(named)}). Give that folder "
             "if it is the data set; otherwise put the splits on top, as in train/CLASS and val/CLASS."
+        )
+    if not class_folder.images and _NO_CLASS.fullmatch(class_folder.name):
+        raise InputError(
+            f"{class_folder.path} would be a class, but it seems to hold classes ({_names(inner)}). Give that folder "
+            "if it is the data set, or merge it with the folders beside it; if it is a class, rename it."
         )
 
 

@@ -9,6 +9,7 @@ from ..index import evenly_spaced, loosely
 from ..scan import Folder, stem_of
 
 _SUFFIX = re.compile(r"[-_. ](masks?|gt|seg|segmentation|labels?)$", re.IGNORECASE)
+_WEAK_HINT = re.compile(r"mas(k|que|car|cher)|(y|outputs?)$", re.IGNORECASE)
 _INSTANCE_MASKS = "segmentationobject"
 _PICTURES_TRIED = 9
 _MAIN_TONES, _SHARE_OF_MAIN_TONES = 16, 0.9
@@ -57,11 +58,11 @@ def _mask_folders(folder: Folder) -> list[Folder]:
     So masks/ beside frames/ holds masks, and with_mask/ beside without_mask/ is a class.
     """
     names = {sub: parsed(sub.name) for sub in folder.folders if loosely(sub.name) != _INSTANCE_MASKS}
-    named = [sub for sub, name in names.items() if name.role == "labels" and sub.has_images()]
     others = [sub for sub, name in names.items() if name.role != "labels"]
     partners = {names[sub]._replace(role="labels") for sub in others if names[sub].role or split_of_folder(sub.name)}
-    if paired := [sub for sub in named if names[sub] in partners]:
+    if paired := [sub for sub, name in names.items() if name in partners and sub.has_images()]:
         return paired
+    named = [sub for sub, name in names.items() if name.role == "labels" or _WEAK_HINT.match(sub.name)]
     flat = [sub for sub in named if look_like_masks(sub.all_images())]
-    photos = [*folder.images, *(path for sub in others for path in sub.all_images())] if flat else []
+    photos = [path for sub in others if sub not in flat for path in sub.all_images()] + folder.images if flat else []
     return flat if photos and not look_like_masks(photos) else []

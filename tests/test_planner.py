@@ -2,12 +2,16 @@
 
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import pytest
+import torch
 
 from trickbag.models import create_model
 from trickbag.planner import defaults
 from trickbag.planner.budget import Budget
+from trickbag.planner.network import build_network
+from trickbag.planner.start import Start
 from trickbag.planner.survey import Survey
 from trickbag.recipe import Choices
 
@@ -24,11 +28,11 @@ def budget(images=3000, shape=(300, 400), work=None, gpu=False):
     return Budget(Survey(images, images // 4, ["a", "b"], 1.0, shape, []), gpu, work)
 
 
-def fine_tuning(budget, **options):
+def fine_tuning(budget, fragile=False, **options):
     choices = Choices(options | {"time": budget.work and 60})
     choices.suggest(model=defaults.pretrained_model(choices, budget))
     defaults.suggest_size(choices, choices["model"], budget)
-    defaults.suggest_fine_tuning(choices, budget, budget.cost(built(choices["model"]), choices["size"]))
+    defaults.suggest_fine_tuning(choices, budget, budget.cost(built(choices["model"]), choices["size"]), fragile)
     return choices.recipe()
 
 
@@ -42,6 +46,21 @@ def test_a_hurry_gets_the_small_network_and_leisure_the_full_size():
     hurried, leisurely = (fine_tuning(budget(work=work)) for work in (2e12, 1e15))
     assert hurried.model.startswith("mobilenet")
     assert (leisurely.model[:8], leisurely.size) == ("convnext", (224, 224))
+
+
+@pytest.mark.parametrize(("images", "epochs", "frozen"), [(160, 2, 5), (160, None, 3), (160, 60, 0), (1000, None, 0)])
+def test_batch_norm_networks_keep_their_stages_when_few_images_are_shown(images, epochs, frozen):
+    plan = fine_tuning(budget(images, gpu=True), fragile=True, model="resnet18", epochs=epochs)
+    assert plan.freeze == frozen
+
+
+@pytest.mark.parametrize("name", ["mobilenetv3_small_050", "test_efficientnet", "test_resnet"])
+def test_a_new_head_starts_with_small_logits(name):
+    state = create_model(name).state_dict()
+    choices = Choices({"size": 32})
+    model, _, _ = build_network(choices, name, Start(Path("weights"), state, None, None), ["a", "b"])
+    features = torch.randn(500, model.get_classifier().in_features)
+    assert model.get_classifier()(features).std() < 1
 
 
 def test_a_gpu_trains_the_whole_network():

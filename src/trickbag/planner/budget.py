@@ -18,7 +18,7 @@ from .survey import Survey
 _GPU_SPEED = 50  # The work that a GPU is given, in CPUs.
 _MOVING_A_VALUE = 100  # In multiply-adds: its norm, its activation and its trips to memory.
 _EFFICIENCY = 0.9  # Of a whole network, against one convolution.
-_FILES_TIMED = 8
+_CONVOLUTIONS_TIMED, _FILES_TIMED = 24, 8
 
 
 @dataclass(frozen=True)
@@ -74,13 +74,13 @@ def _speed(hardware: Hardware, precision: str) -> float:
         for shape in shapes
     )
     seconds = []
-    for _ in range(6):
+    for _ in range(_CONVOLUTIONS_TIMED):
         started = time.monotonic()
         with hardware.autocast(precision):
             output = F.conv2d(images, kernel, padding=1)
         torch.autograd.grad(output, (images, kernel), output)[1].sum().item()
         seconds.append(time.monotonic() - started)
-    return _EFFICIENCY * 3 * output.numel() * channels * 9 / sorted(seconds)[2]
+    return _EFFICIENCY * 3 * output.numel() * channels * 9 / sorted(seconds)[len(seconds) // 4]
 
 
 def _seconds_a_file(data: Survey) -> float:

@@ -1,5 +1,6 @@
 """Options that depend on each other, on the network or on the hardware."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -19,15 +20,17 @@ _WORK_THAT_REPAYS_COMPILING = 2e16
 _CHANGE_PIXELS = ("crop", "color_jitter", "pca_noise", "trivial_augment", "random_erasing", "mixup", "cutmix")
 
 
-def check_size(model: nn.Module, name: str, size: tuple[int, int]) -> None:
+def check_size(model: nn.Module, name: str, size: tuple[int, int], cost_of: Callable[..., Cost] = measure) -> Cost:
+    """Running the network shows whether it takes the size, and also what it costs."""
     try:
-        measure(model, size)
+        cost = cost_of(model, size)
     except (RuntimeError, AssertionError, ValueError) as error:
         usual = spell("size", traits(name).size)
         raise InputError(f"{name} cannot take images of {size[0]}x{size[1]} pixels. Try {usual}.") from error
     for conv in first_convs(model) if traits(name).sized else []:
         if conv.kernel_size == conv.stride and any(side % patch for side, patch in zip(size, conv.stride, strict=True)):
             raise InputError(f"{name} would not see the edges: --size must be a multiple of {conv.stride[0]}.")
+    return cost
 
 
 def check_start_size(choices: Choices, model: nn.Module, name: str) -> None:

@@ -23,6 +23,7 @@ _TOLERATED_IMBALANCE = 3
 _PASSES_OF_A_SHORT_FINE_TUNING = 3
 _EPOCHS_THAT_REPAY_AUGMENTATION = 8
 _EPOCHS_OF_A_WHOLE_FINE_TUNING = 12
+_FEWEST_SHOWN_FOR_ANY_STAGE, _FEWEST_SHOWN_FOR_ALL_STAGES = 600, 6000  # Images times epochs.
 
 
 def most_useful_epochs(pretrained: bool, task: str = "classify") -> float:
@@ -97,7 +98,8 @@ def suggest_start_size(choices: Choices, name: str | None) -> None:
         choices.suggest(start_size=0.5)
 
 
-def suggest_fine_tuning(choices: Choices, budget: Budget, cost: Cost) -> None:
+def suggest_fine_tuning(choices: Choices, budget: Budget, cost: Cost, fragile: bool = False) -> None:
+    """A `fragile` network has general features, and batch norms that a few steps disturb more than they teach."""
     passes = budget.for_fine_tuning(cost.multiply_adds) / (cost.multiply_adds * budget.data.images)
 
     def affordable_epochs(frozen: int, cached: bool) -> float:
@@ -106,12 +108,16 @@ def suggest_fine_tuning(choices: Choices, budget: Budget, cost: Cost) -> None:
             return (passes - 1) / max(3 * trained, 0.01)
         return passes / (1 + 2 * trained)
 
-    # Where the whole network is too slow, train its last half or less: the first stages know general things.
+    # Where the whole is too slow or too fragile, train the last half or less: the first stages know general things.
     wanted = choices.values.get("epochs", _EPOCHS_OF_A_WHOLE_FINE_TUNING)
     depths = [count for count, depth in enumerate(cost.depth_of_stage) if depth >= 0.44]
-    if depths and affordable_epochs(0, False) < wanted < 20 and choices["reparam"] == "none":
-        too_slow = [count for count in depths[:-1] if choices["time"] and affordable_epochs(count, True) < 1]
-        choices.suggest(freeze=depths[len(too_slow)])
+    shown = wanted * budget.data.images if fragile else math.inf
+    if depths and choices["reparam"] == "none":
+        if shown < _FEWEST_SHOWN_FOR_ANY_STAGE and not choices["stochastic_depth"]:
+            choices.suggest(freeze=depths[-1])
+        elif shown < _FEWEST_SHOWN_FOR_ALL_STAGES or affordable_epochs(0, False) < wanted < 20:
+            too_slow = [count for count in depths[:-1] if choices["time"] and affordable_epochs(count, True) < 1]
+            choices.suggest(freeze=depths[len(too_slow)])
 
     frozen = choices["freeze"]
     epochs = affordable_epochs(frozen, False)
@@ -163,7 +169,7 @@ def _work_a_pixel(name: str, budget: Budget) -> float:
 
 def _shaped(side: int, data: Survey) -> tuple[int, int]:
     """A square, unless the images are far from square: then their shape, at the square's area."""
-    stretch = math.sqrt(min(max(data.shape[1] / data.shape[0], 1 / 8), 8))
+    stretch = data.stretch
     if 1 / 2 < stretch**2 < 2:
         return side, side
     return max(16, round(side / stretch / 8) * 8), max(16, round(side * stretch / 8) * 8)

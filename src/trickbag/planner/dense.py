@@ -181,8 +181,7 @@ def _settle_resize(choices: Choices, index: AnnotatedIndex) -> None:
 
 def _best_size(choices: Choices, name: str, index: AnnotatedIndex, budget: Budget) -> tuple[int, int]:
     """The largest at which the run can be long enough, but not so small that objects vanish."""
-    data, probe = budget.data, traits(name).size
-    stretch = math.sqrt(min(max(data.shape[1] / data.shape[0], 1 / 8), 8))
+    data, stretch, probe = budget.data, budget.data.stretch, traits(name).size
 
     def shaped(side: int) -> tuple[int, int]:
         height, width = (max(1, round(length / _MULTIPLE)) * _MULTIPLE for length in (side / stretch, side * stretch))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .. import tricks
 from ..errors import InputError
 from ..models import create_model, traits
-from ..models.anatomy import shrink_stem
+from ..models.anatomy import heads, shrink_stem
 from ..models.blueprint import Blueprint, add_branches
 from ..randomness import torch_seed
 from ..recipe import Choices
@@ -38,6 +38,8 @@ def build_network(
         else:
             choices.force("small_stem", False, f"the stem of {name} has no halving to spare", overridden_by="model")
 
+    if choices["pretrained"] and classes:
+        _calm_new_head(model)
     kept_rows = 0
     if start:
         model = add_branches(model, blueprint.reparam)
@@ -68,6 +70,15 @@ def _create(choices: Choices, name: str, class_count: int, download: bool) -> nn
     if not any(isinstance(module, DropPath) and module.drop_prob for module in model.modules()):
         choices.force("stochastic_depth", 0.0, f"{name} has no branches that can be dropped", overridden_by="model")
     return model
+
+
+@torch.no_grad()
+def _calm_new_head(model: nn.Module) -> None:
+    """MobileNet and its kin draw a head by the number of classes. With few, its noise drowns a short fine-tuning."""
+    for head in heads(model):
+        weight = head.get_parameter("weight")
+        if (spread := weight.std() * weight[0].numel() ** 0.5) > 1:
+            weight /= 2 * spread
 
 
 def _initialize(choices: Choices, name: str, model: nn.Module) -> None:

@@ -45,8 +45,7 @@ def plan(choices: Choices, index: Index, hardware: Hardware, deadline: Deadline 
     budget = make_budget(data, hardware, choices, deadline)
     name = _settle_model_and_size(choices, start, budget)
     model, blueprint, kept_rows = build_network(choices, name, start, data.classes)
-    constraints.check_size(model, name, choices["size"])
-    cost = budget.cost(model, choices["size"])
+    cost = constraints.check_size(model, name, choices["size"], budget.cost)
     if start and start.card:
         choices.notes.append(f"Kept the head's rows of {kept_rows} of {len(data.classes)} classes from {start.path}.")
 
@@ -57,7 +56,7 @@ def plan(choices: Choices, index: Index, hardware: Hardware, deadline: Deadline 
     if len(heads(model)) != 1 or "bias" not in heads(model)[0].state_dict():
         choices.force("fit_head", False, f"the head of {name} is not one linear layer", overridden_by="model")
     if choices["pretrained"]:
-        defaults.suggest_fine_tuning(choices, budget, cost)
+        defaults.suggest_fine_tuning(choices, budget, cost, fragile=not start and bool(batch_norms(model)))
         # Batch norm's features shift as soon as it trains, and a head fitted to the old ones then misleads.
         features_hold = not batch_norms(model) or choices["freeze"] == len(stages(model)) > 0
         choices.suggest(fit_head=features_hold and not kept_rows and choices["epochs"] >= 1)

@@ -26,6 +26,11 @@ class Survey:
         return round((self.shape[0] * self.shape[1]) ** 0.5)
 
     @property
+    def stretch(self) -> float:
+        """A square of one side takes a typical image's shape at `side / stretch` by `side * stretch`."""
+        return min(max(self.shape[1] / self.shape[0], 1 / 8), 8) ** 0.5
+
+    @property
     def is_small(self) -> bool:
         return max(self.shape) <= 64
 

@@ -27,6 +27,10 @@ class Predictor(ABC):
     card: Card
     pixels_a_batch = CPU_PIXELS_A_BATCH
 
+    def __fspath__(self) -> str:
+        """An opened model serves wherever its path does."""
+        return str(self.path)
+
     @property
     def classes(self) -> list[str]:
         return self.card.classes

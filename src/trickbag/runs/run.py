@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -108,9 +109,13 @@ class Run(Predictor):
         seconds = image_count * measure(self.model, self.card.preprocess.size).multiply_adds / speed
         return seconds * saved_share > _SECONDS_TO_TRACE_A_LAYER * (norms + convs) + 1
 
-    def outputs(self, views: Iterable[np.ndarray], count: int, title: str) -> Iterator[np.ndarray]:
+    def for_many_batches(self) -> AbstractContextManager[None]:
+        """Within the block `forward` is faster from its second call on, and the weights must not change."""
         keep_freed_memory()
-        with fixed_weights(self._network):
+        return fixed_weights(self._network)
+
+    def outputs(self, views: Iterable[np.ndarray], count: int, title: str) -> Iterator[np.ndarray]:
+        with self.for_many_batches():
             yield from super().outputs(views, count, title)
 
     @torch.no_grad()

@@ -44,13 +44,8 @@ class Classify:
         memo: FeatureMemo | None = None,
     ) -> None:
         self.deadline, self.memo = deadline, memo or FeatureMemo()
-        self.model, self.batches, self.recipe, self.hardware, self.teacher = (
-            model,
-            batches,
-            recipe,
-            hardware,
-            teacher,
-        )
+        self.model, self.batches, self.teacher = model, batches, teacher
+        self.recipe, self.hardware = recipe, hardware
         self.image_count = len(batches.labels)
         self.normalize = Normalize(blueprint).to(hardware.device)
         self.frozen = tricks.freeze(model, stages(model)[recipe.freeze - 1]) if recipe.freeze else []

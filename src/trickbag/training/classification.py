@@ -15,7 +15,7 @@ from ..data.dataset import Split
 from ..data.index import Index
 from ..deadline import Deadline
 from ..hardware import Hardware
-from ..planner import plan
+from ..planner import plan, settle_flips
 from ..recipe import Choices, Recipe
 from ..report import write_run_report
 from ..runs import folder as files
@@ -38,6 +38,7 @@ class Classification(Prepared):
         self.teacher = Teacher(Path(draft.teacher), index.classes, draft.device) if draft.teacher else None
         teachers = [self.teacher.run.path] if self.teacher else []
         super().__init__(choices, index, hardware, deadline, planned, zoom_for(draft), teachers)
+        settle_flips(choices, self.data.train, self.data.classes)
 
     def announce(self) -> None:
         super().announce()

@@ -70,10 +70,11 @@ class Prepared:
         some = islice(self.data.val.views(), self.choices["batch_size"])
         views = next(batched(some, self.choices["size"], self.run.pixels_a_batch))
         timings = []
-        for _ in range(3):
-            started = time.monotonic()
-            self._rehearse_scoring(views)
-            timings.append((time.monotonic() - started) / len(views))
+        with self.run.for_many_batches():
+            for _ in range(3):
+                started = time.monotonic()
+                self._rehearse_scoring(views)
+                timings.append((time.monotonic() - started) / len(views))
         reading = max(split.store.seconds_to_read_an_image() for split in (self.data.val, self.data.test))
         return sorted(timings)[1] + reading
 

@@ -19,7 +19,7 @@ import numpy as np
 from PIL import Image
 
 COUNTS = 60_000, 600_000
-CLASSES, SIDE = 100, 16
+SIDE = 16
 OPTIONS = "--model sprint16 --no-pretrained --size 16 --batch-size 256 --device cpu"
 # The command itself, which also notes when its imports end and when each step asks for its batch.
 TRAIN = """
@@ -35,13 +35,13 @@ sys.exit(status)
 """
 
 
-def make(folder, count):
+def make(folder, count, classes):
     """Noise around a colour for each class, so that all images differ. Names are as long as ImageNet's."""
     rng = np.random.default_rng(count)
-    for number, colour in enumerate(rng.integers(0, 192, (CLASSES, 3), dtype=np.uint8)):
+    for number, colour in enumerate(rng.integers(0, 192, (classes, 3), dtype=np.uint8)):
         name = f"n{number:08}"
         (folder / name).mkdir(parents=True)
-        for place, noise in enumerate(rng.integers(0, 64, (count // CLASSES, SIDE, SIDE, 3), dtype=np.uint8)):
+        for place, noise in enumerate(rng.integers(0, 64, (count // classes, SIDE, SIDE, 3), dtype=np.uint8)):
             Image.fromarray(colour + noise).save(folder / name / f"{name}_{place:05}.bmp")
 
 
@@ -80,12 +80,13 @@ if __name__ == "__main__":
     parser.add_argument("action", choices=["make", "measure"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--counts", type=int, nargs="+", default=COUNTS)
+    parser.add_argument("--classes", type=int, default=100)
     parser.add_argument("--starts", nargs="+", choices=["cold", "warm"], default=["cold", "warm"])
     parser.add_argument("--epochs", type=float, default=0.1)
     given = parser.parse_args()
     for count in given.counts:
         if given.action == "make":
-            make(given.folder / str(count), count)
+            make(given.folder / str(count), count, given.classes)
             continue
         cache = given.folder / f"cache-{count}"
         for start in given.starts:

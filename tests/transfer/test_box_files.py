@@ -233,6 +233,12 @@ def test_names_that_differ_only_in_case_are_pointed_out(tmp_path, capfd):
     assert "look alike" in capfd.readouterr().err
 
 
+def test_a_photo_named_like_a_mask_keeps_its_boxes(tmp_path):
+    for name in ("man", "man_mask"):
+        write_voc(picture(tmp_path / f"{name}.jpg").with_suffix(".xml"), [CAT])
+    assert contents(tmp_path) == {("man.jpg", None): [CAT], ("man_mask.jpg", None): [CAT]}
+
+
 def test_previews_beside_the_images_make_no_classes(tmp_path):
     for folder in ("JPEGImages", "AnnotationsVisualization"):
         picture(tmp_path / folder / "a.jpg")

@@ -216,6 +216,14 @@ def test_masks_are_found_under_the_names_that_people_use(tmp_path, image, mask):
     assert [sample.split for sample in read_index(tmp_path).samples] == splits
 
 
+def test_masks_are_told_from_scans_that_are_mostly_black(tmp_path):
+    scan = np.zeros((60, 60), np.uint8)
+    scan[:10, :10] = np.arange(100).reshape(10, 10)
+    save(scan, tmp_path / "scans/1.png")
+    save((scan > 50).astype(np.uint8), tmp_path / "masks/1.png")
+    assert read(tmp_path) == (["0", "1"], [(scan > 50).astype(int).tolist()])
+
+
 @pytest.mark.parametrize("names", [("with_mask", "without_mask"), ("face", "mask"), ("face_images", "mask_images")])
 def test_photos_of_masks_are_classes(tmp_path, names):
     assert read_index(make_classes(tmp_path, dict.fromkeys(names, 2), shape=(48, 48))).classes == list(names)

@@ -19,6 +19,7 @@ from .decode import Inaccessible, upright_size
 from .digests import Digests
 from .entries import BUILD_LOCK, CATALOG, PIXELS, Lease, entry_for
 from .filling import Filling
+from .index import evenly_spaced
 from .mapped import MappedPixels
 from .preprocess import Picture, Preprocess
 from .store import Store
@@ -85,7 +86,7 @@ def _has_recovered(inaccessible: list[str], preprocess: Preprocess) -> bool:
 def _expected_bytes(paths: Sequence[str], preprocess: Preprocess, zoom: float | None) -> int:
     if zoom is None:
         return len(paths) * 3 * math.prod(preprocess.size)
-    originals = filter(None, map(upright_size, paths[:: math.ceil(len(paths) / _HEADERS_READ)]))
+    originals = filter(None, map(upright_size, evenly_spaced(paths, _HEADERS_READ)))
     pixel_counts = [math.prod(preprocess.source_shape(shape, zoom)) for shape in originals]
     return round(len(paths) * 3 * fmean(pixel_counts or [0]))
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ..scan import Folder
-from .boxes import Stated, make_box
 from .files import Images, reading, split_of_name, split_of_path
 from .omissions import Omissions
 from .samples import Box
+from .stated import Stated, make_box
 
 _NOT_BOXES = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
 

@@ -106,7 +106,8 @@ class SplitLists:
 
     def splits(self, annotation: Path, stem: str) -> list[SplitName | None]:
         """Empty if there are lists and none names it. Without lists its folders decide."""
-        if not (base := self._listed and next((top for top in annotation.parents if top in self._listed), None)):
+        base = next((top for top in annotation.parents if top in self._listed), None) if self._listed else None
+        if base is None:
             return [split_of_path(annotation, self.root)]
         within = nfc("/".join([*annotation.relative_to(base).parts[1:-1], stem]))
         named = self._listed[base].get(within) or self._listed[base].get(nfc(stem), [])

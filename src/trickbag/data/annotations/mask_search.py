@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from statistics import median_low
 
 from ..decode import Unreadable, decode
 from ..folder_names import parsed, split_of_folder
@@ -12,18 +13,20 @@ _SUFFIX = re.compile(r"[-_. ](masks?|gt|seg|segmentation|labels?)$", re.IGNORECA
 _WEAK_HINT = re.compile(r"mas(k|que|car|cher)|(y|outputs?)$", re.IGNORECASE)
 _INSTANCE_MASKS = "segmentationobject"
 _PICTURES_TRIED = 9
-_MAIN_TONES, _SHARE_OF_MAIN_TONES = 16, 0.9
+_MAIN_TONES, _FLAT = 16, 0.9
 
 
 def mask_files(tree: Folder) -> list[str]:
     """Those in folders of masks, and NAME_mask.png beside NAME.jpg as Roboflow exports them."""
-    found = []
+    found, suffixed = [], []
     for folder in tree.walk():
         found += [path for sub in _mask_folders(folder) for path in sub.all_images()]
-        if suffixed := [path for path in folder.images if _SUFFIX.search(path.rpartition(".")[0][-16:])]:
+        if named := [path for path in folder.images if _SUFFIX.search(path.rpartition(".")[0][-16:])]:
             stems = set(map(stem_of, folder.images))
-            found += [path for path in suffixed if _SUFFIX.sub("", stem_of(path)) in stems]
-    return list(dict.fromkeys(found))
+            suffixed += [path for path in named if _SUFFIX.sub("", stem_of(path)) in stems]
+    if not look_like_masks(suffixed):  # man_mask.jpg beside man.jpg may be a photo.
+        suffixed = [path for path in suffixed if path.endswith("_mask.png")]
+    return list(dict.fromkeys(found + suffixed))
 
 
 def image_names(mask: str) -> list[str]:
@@ -39,17 +42,20 @@ def photos_in(tree: Folder, masks: list[str]) -> list[str]:
 
 
 def look_like_masks(paths: Sequence[str]) -> bool:
-    """Whether most of these pictures are made of a few flat tones."""
-    tried = evenly_spaced(paths, _PICTURES_TRIED)
-    return 2 * sum(map(_is_flat, tried)) > len(tried)
+    return _flatness(paths) >= _FLAT
 
 
-def _is_flat(path: str) -> bool:
+def _flatness(paths: Sequence[str]) -> float:
+    """The share of a typical picture's pixels that lie in its few main tones."""
+    return median_low([*map(_share_of_main_tones, evenly_spaced(paths, _PICTURES_TRIED))] or [0])
+
+
+def _share_of_main_tones(path: str) -> float:
     try:
         counts = sorted(decode(path, at_least=256).image.convert("L").histogram())
     except Unreadable:
-        return False
-    return sum(counts[-_MAIN_TONES:]) >= _SHARE_OF_MAIN_TONES * sum(counts)
+        return 0
+    return sum(counts[-_MAIN_TONES:]) / sum(counts)
 
 
 def _mask_folders(folder: Folder) -> list[Folder]:
@@ -63,6 +69,9 @@ def _mask_folders(folder: Folder) -> list[Folder]:
     if paired := [sub for sub, name in names.items() if name in partners and sub.has_images()]:
         return paired
     named = [sub for sub, name in names.items() if name.role == "labels" or _WEAK_HINT.match(sub.name)]
-    flat = [sub for sub in named if look_like_masks(sub.all_images())]
-    photos = [path for sub in others if sub not in flat for path in sub.all_images()] + folder.images if flat else []
-    return flat if photos and not look_like_masks(photos) else []
+    if not (flat := {sub: share for sub in named if (share := _flatness(sub.all_images())) >= _FLAT}):
+        return []
+    photos = [*folder.images, *(path for sub in others if sub not in flat for path in sub.all_images())]
+    # Scans on a black ground are flat too, but never wholly, as masks without smoothing are.
+    of_photos = _flatness(photos) if photos else 1
+    return [sub for sub, share in flat.items() if of_photos < _FLAT or of_photos < share == 1]

@@ -67,7 +67,7 @@ def read_masks(
             f"Name the colours in {LEGEND}; if the numbers are right, save the masks as grey levels."
         )
     legend = _with_void(legend or _deduced(tree.path, contents), contents, is_the_datas=legend is not known)
-    meanings = dict(legend.meanings)
+    meanings: dict[Value | None, str | None] = dict(legend.meanings)
     photos = list(map(_photo, pairs, contents, read_headers([pair.image for pair in pairs])))
 
     samples = []

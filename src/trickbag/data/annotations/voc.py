@@ -8,10 +8,10 @@ from defusedxml import DefusedXmlException, ElementTree
 
 from ...errors import InputError
 from ..scan import Folder
-from .boxes import Stated, make_box
 from .files import Images, SplitLists, reading, split_of_path
 from .omissions import Omissions
 from .samples import Box
+from .stated import Stated, make_box
 
 
 def voc_files(tree: Folder) -> Iterator[tuple[Path, Element]]:

@@ -29,7 +29,7 @@ def refuse_unread_formats(tree: Folder, other_way: str = "") -> None:
             if pattern.search(_head(file)):
                 raise InputError(f"{file} is in {name}, which trickbag does not read. {fix}")
     for folder in tree.walk():
-        if (name := parsed(folder.name)).role == "labels" and not name.subject and not folder.has_images():
+        if (said := parsed(folder.name)).role == "labels" and not said.subject and not folder.has_images():
             for file in folder.all_other_files():
                 if file.suffix.lower() != ".xml" and stem_of(file.stem) in stems:
                     raise InputError(f"{file} holds labels in a format that trickbag does not read. {fix}")

@@ -3,8 +3,7 @@
 from .blocks import ACNetBlock, QARepVGGBlock, RepVGGBlock
 from .errors import ReparamError
 from .expansion import STYLES, expand
-from .fusion import fuse, fuse_with_report
-from .report import FusionReport
+from .fusion import FusionReport, fuse, fuse_with_report
 
 __all__ = [
     "STYLES",

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from .blocks import ACNetBlock, Branch, BranchBlock, QARepVGGBlock, RepVGGBlock
+from .copying import copy_of
+from .eligibility import Norm, eligible_convs
 from .errors import ReparamError
-from .survey import Norm, eligible_convs
-from .values import copy_of
 
 _BLOCKS: dict[str, type[BranchBlock]] = {
     "acnet": ACNetBlock,

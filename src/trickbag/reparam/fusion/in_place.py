@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from .affine import Scale
-from .nodes import erase_unused, facts, insert, is_private, op_name, operand, readers, replace_node
+from .affine import is_layer, is_norm
+from .nodes import LAYER_CALLS, erase_unused, facts, insert, is_private, op_name, operand, readers, replace_node
 
 
 def remove_writes(graph: Graph) -> None:
@@ -15,21 +15,8 @@ def remove_writes(graph: Graph) -> None:
     sharing: dict[Node, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         sharing[facts(node).memory or node].append(node)
-
     for aliases in sharing.values():
-        writes = [node for node in aliases if facts(node).writes]
-        while writes:
-            write = writes[0]
-            earlier = aliases[: aliases.index(write)]
-            observed = any(user > write for node in earlier for user in readers(node))
-            if observed or not _make_pure(write):
-                break
-            aliases, writes = aliases[len(earlier) :], writes[1:]
-        for node in aliases if writes else ():
-            facts(node).overwritten = True
-            for user in list(node.users):
-                if user <= writes[-1]:
-                    _protect_read(user, node)
+        _remove_writes_to(aliases)
 
     for node in graph.nodes:
         # A merged layer may lay its output out differently, which `view` would refuse.
@@ -50,9 +37,27 @@ def restore_writes(graph: Graph) -> None:
         if known.in_place_form is None or known.is_merged or not isinstance(source := node.args[0], Node):
             continue
         step = facts(source).step
-        computed = step.is_norm if isinstance(step, Scale) else step is not None and step.is_layer
-        if (computed or facts(source).signs) and is_private(source, sizes_matter=False):
+        is_fresh = is_norm(step) or is_layer(step) or facts(source).signs
+        if is_fresh and is_private(source, sizes_matter=False):
             node.target, node.kwargs = known.in_place_form
+
+
+def _remove_writes_to(aliases: list[Node]) -> None:
+    """`aliases` are the nodes that share one memory, in order. Nodes compare by their place in the graph."""
+    writes = [node for node in aliases if facts(node).writes]
+    for write in writes:
+        earlier = aliases[: aliases.index(write)]
+        is_observed = any(user > write for node in earlier for user in readers(node))
+        if is_observed or not _make_pure(write):
+            break
+        aliases = aliases[len(earlier) :]  # they now lie in the memory of the call's result
+    else:
+        return
+    for node in aliases:
+        facts(node).overwritten = True
+        for user in list(node.users):
+            if user <= writes[-1]:
+                _protect_read(user, node)
 
 
 def _snapshot(source: torch.Tensor) -> None:
@@ -60,7 +65,7 @@ def _snapshot(source: torch.Tensor) -> None:
 
 
 def _protect_read(reader: Node, source: Node) -> None:
-    if op_name(reader) in ("batch_norm", "linear", "conv1d", "conv2d", "conv3d"):
+    if op_name(reader) in ("batch_norm", *LAYER_CALLS):
         copy = insert(reader, _snapshot, (source,), source)
         reader.replace_input_with(source, copy)
     else:

@@ -20,10 +20,10 @@ from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .errors import ReparamError
-from .nodes import Facts, add_check, erase_unused, facts, op_name
-from .sizes import TracedNumber, fixed_axes, plain, traced_number
-from .values import leaves
+from ..errors import ReparamError
+from .axes import fixed_axes, from_end
+from .nodes import Facts, add_check, erase_unused, facts, is_constant, op_name, set_facts
+from .traced_numbers import TracedNumber, plain, traced_number
 
 _VALUE_READS = frozenset({
     "__array__", "__bool__", "__complex__", "__contains__", "__dlpack__", "__float__", "__index__", "__int__",
@@ -61,6 +61,17 @@ def trace(model: nn.Module, inputs: Sequence[Tensor]) -> Graph:
     return tracer.graph
 
 
+def leaves(value: Any) -> list[Any]:
+    """Everything inside nested tuples, lists, dictionaries, slices and dataclasses."""
+    if isinstance(value, slice):
+        value = (value.start, value.stop, value.step)
+    elif isinstance(value, dict):
+        value = list(value.values())
+    elif dataclasses.is_dataclass(value):
+        value = list(vars(value).values())
+    return [leaf for item in value for leaf in leaves(item)] if isinstance(value, tuple | list) else [value]
+
+
 def _input_names(model: nn.Module, count: int) -> list[str]:
     parameters = inspect.signature(model.forward).parameters.values()
     names = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
@@ -69,10 +80,10 @@ def _input_names(model: nn.Module, count: int) -> list[str]:
 
 def _model_line() -> str:
     """The line of the model's own code that is running."""
-    ours = (Path(__file__), Path(__file__).with_name("sizes.py"))
+    libraries = Path(__file__).parent, Path(torch.__file__).parent
     for frame, line in traceback.walk_stack(inspect.currentframe()):
         path = Path(frame.f_code.co_filename)
-        if path not in ours and not path.is_relative_to(Path(torch.__file__).parent):
+        if not any(map(path.is_relative_to, libraries)):
             return f"{path.name}:{line}"
     return "an unknown line"
 
@@ -83,6 +94,8 @@ def _shares_memory(one: Tensor, other: Tensor) -> bool:
 
 
 class _Tracer(TorchFunctionMode):
+    """While it is entered, every torch call passes through `__torch_function__`."""
+
     def __init__(self, typical: Tensor) -> None:
         super().__init__()
         self.graph = Graph()
@@ -95,6 +108,8 @@ class _Tracer(TorchFunctionMode):
         self._anchor = nn.Parameter(typical.new_empty(0), requires_grad=False)
 
     def follow(self, module: nn.Module, path: str) -> None:
+        """Name the calls that this module makes after it."""
+
         def leave(*_: Any) -> None:
             self._callers.pop()
 
@@ -103,6 +118,7 @@ class _Tracer(TorchFunctionMode):
         module.register_forward_hook(leave)
 
     def track(self, tensor: Tensor, node: Node) -> None:
+        """From now on, `node` stands for `tensor`."""
         known = facts(node)
         known.shape, known.dtype, known.device = tuple(tensor.shape), tensor.dtype, tensor.device
         known.fixed = fixed_axes(node)
@@ -139,9 +155,7 @@ class _Tracer(TorchFunctionMode):
         kwargs = kwargs or {}
         given = leaves((args, kwargs))
         tensors = [leaf for leaf in given if isinstance(leaf, Tensor)]
-        if not any(isinstance(leaf, TracedNumber) for leaf in given) and not any(
-            tensor in self._nodes for tensor in tensors
-        ):
+        if not any(map(self._depends_on_input, given)):
             return func(*args, **kwargs)
         is_property = func.__name__ == "__get__"
         name = func.__self__.__name__ if is_property else func.__name__
@@ -157,6 +171,7 @@ class _Tracer(TorchFunctionMode):
         if func in _FACTORIES and len(args) > 1:
             args = (args,)  # the one spelling of a shape that survives pickling the fused model
         node_args, node_kwargs = self._arguments(args), self._arguments(kwargs)
+        # Every in-place call raises its target's version, whatever it is named.
         before = [(tensor, tensor._version, self._argument(tensor)) for tensor in tensors]
         output = func(*plain(args), **plain(kwargs))
         written = next(((t, node) for t, version, node in before if t._version != version), None)
@@ -178,10 +193,13 @@ class _Tracer(TorchFunctionMode):
         else:
             node = self.graph.call_function(func, node_args, node_kwargs)
         path, in_layer = self._callers[-1]
-        node.meta["facts"] = Facts(names=(path or name,), in_layer=in_layer, has_effect=output is None)
+        set_facts(node, Facts(names=(path or name,), in_layer=in_layer, has_effect=output is None))
         if written is not None:
             return self._record_write(node, *written, output)
         return self._record_output(output, node, tensors)
+
+    def _depends_on_input(self, value: Any) -> bool:
+        return isinstance(value, TracedNumber) or (isinstance(value, Tensor) and value in self._nodes)
 
     def _arguments(self, values: Any) -> Any:
         return map_aggregate(values, self._argument)
@@ -206,16 +224,16 @@ class _Tracer(TorchFunctionMode):
         if key not in self._constants:
             node = self.graph.create_node("get_attr", f"constant_{len(self._constants)}")
             value = tensor if isinstance(tensor, nn.Parameter) else tensor.detach().clone()
-            fixed = frozenset(range(-tensor.dim(), 0))
-            node.meta["facts"] = Facts((), tuple(tensor.shape), fixed, tensor.dtype, tensor.device, value)
+            shape, fixed = tuple(tensor.shape), frozenset(range(-tensor.dim(), 0))
+            set_facts(node, Facts(shape=shape, fixed=fixed, dtype=tensor.dtype, device=tensor.device, constant=value))
             self._constants[key] = (tensor, node)
         return self._constants[key][1]
 
     def _size(self, name: str, value: Any, tensor: Node, asked: list[Any]) -> Any:
-        rank = len(facts(tensor).shape)
+        """The answer to a question about sizes, with a traced number for each that may vary."""
 
         def read(method: str, number: int, *axis: int) -> Any:
-            if method == "size" and axis[0] % rank - rank in facts(tensor).fixed:
+            if method == "size" and from_end(axis[0], tensor) in facts(tensor).fixed:
                 return number
             return traced_number(number, self.graph.call_method(method, (tensor, *axis)), self)
 
@@ -227,7 +245,7 @@ class _Tracer(TorchFunctionMode):
         return type(value)([read(method, number, axis) for axis, number in enumerate(value)])
 
     def _record_write(self, node: Node, tensor: Tensor, target: Node, output: Any) -> Any:
-        if target.op == "get_attr":  # each call of the fused model must write to a copy of its own
+        if is_constant(target):  # each call of the fused model must write to a copy of its own
             with self.graph.inserting_before(node):
                 copy = self.graph.call_method("clone", (target,))
             node.replace_input_with(target, copy)
@@ -256,6 +274,7 @@ class _Tracer(TorchFunctionMode):
         base = next((self._argument(tensor) for tensor in inputs if _shares_memory(tensor, output)), None)
         if base is not None:
             facts(node).memory = facts(base).memory or base
+        # A tensor that is made or cast in the model must follow the fused model's `.to()`.
         if output.dtype == self._anchor.dtype and all(tensor.dtype != output.dtype for tensor in inputs):
             node = self.graph.call_method("to", (node, self._constant(self._anchor)))
         elif not inputs:
@@ -268,9 +287,8 @@ class _Tracer(TorchFunctionMode):
         source, position = split.args[0], _SPLITS[op_name(split)]
         axis = split.args[position] if len(split.args) > position else split.kwargs.get("dim", 0)
         assert isinstance(source, Node)
-        rank = len(facts(source).shape)
         if any(isinstance(sections, tuple | list) for sections in split.args[1:2]):
             return
-        if len(split.all_input_nodes) == 1 and isinstance(axis, int) and axis % rank - rank in facts(source).fixed:
+        if len(split.all_input_nodes) == 1 and isinstance(axis, int) and from_end(axis, source) in facts(source).fixed:
             return
         self.pin(traced_number(count, self.graph.call_method("__len__", (split,)), self))

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 from .affine import Affine
 
 RESHAPES = frozenset({"reshape", "view", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"})
+LAYER_CALLS = frozenset({"linear", "conv1d", "conv2d", "conv3d"})
 
 
 @dataclass
@@ -23,7 +24,7 @@ class Facts:
     fixed: frozenset[int] = frozenset()  # axes, from the end, that have this length for every input
     dtype: torch.dtype | None = None  # None where the value is not a tensor
     device: torch.device | None = None
-    constant: Tensor | None = None
+    constant: Tensor | None = None  # the value, if it does not depend on the input
     in_layer: bool = False  # called by a convolution or linear module, not by bare functional code
     has_effect: bool = False  # a check or a write, which runs even if nothing reads its result
 
@@ -31,15 +32,19 @@ class Facts:
     writes: Node | None = None  # the argument that is changed in place
     overwritten: bool = False  # some other node changes this value in place
     reads_overwritten: bool = False  # an argument is changed after this node has read it
-    in_place_form: tuple[Any, dict[str, Any]] | None = None
+    in_place_form: tuple[Any, dict[str, Any]] | None = None  # the target and keywords that the original had
 
     step: Affine | None = None  # the map that this node applies to `operand(node)`
     signs: tuple[float, ...] = ()  # or the factors with which it sums its arguments
-    is_merged: bool = False
+    is_merged: bool = False  # whether `step` stands for more than the call that was traced
 
 
 def facts(node: Node) -> Facts:
     return node.meta.setdefault("facts", Facts())
+
+
+def set_facts(node: Node, known: Facts) -> None:
+    node.meta["facts"] = known
 
 
 def op_name(node: Node) -> str:
@@ -49,9 +54,17 @@ def op_name(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).removesuffix(".default")
 
 
+def is_constant(node: Node) -> bool:
+    return node.op == "get_attr"
+
+
+def operands(node: Node) -> list[Node]:
+    """The arguments that depend on the model's input."""
+    return [source for source in node.all_input_nodes if not is_constant(source)]
+
+
 def operand(node: Node) -> Node:
-    """The first argument that depends on the model's input."""
-    return next(source for source in node.all_input_nodes if source.op != "get_attr")
+    return operands(node)[0]
 
 
 def readers(node: Node) -> list[Node]:
@@ -84,13 +97,8 @@ def insert(before: Node, target: Callable[..., Any], args: tuple[Any, ...], like
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args)
     model = facts(like)
-    inherited: dict[str, Any] = {
-        "shape": model.shape,
-        "fixed": model.fixed,
-        "dtype": model.dtype,
-        "device": model.device,
-    }
-    node.meta["facts"] = Facts(**(inherited | known))
+    inherited = Facts(shape=model.shape, fixed=model.fixed, dtype=model.dtype, device=model.device)
+    set_facts(node, replace(inherited, **known))
     return node
 
 
@@ -103,7 +111,7 @@ def set_step(node: Node, step: Affine, source: Node, parts: Iterable[Node]) -> N
 
 def add_check(graph: Graph, value: Node, expected: float, cause: str) -> None:
     check = graph.call_function(expect, (value, expected))
-    check.meta["facts"] = Facts(names=(cause,), has_effect=True)
+    set_facts(check, Facts(names=(cause,), has_effect=True))
 
 
 def check_length(before: Node, node: Node, axis: int, cause: str, modulo: int | None = None) -> None:

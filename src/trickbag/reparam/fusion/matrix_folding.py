@@ -12,8 +12,20 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
-from .affine import Conv, NotExact, Scale, Weights, Window, add, as_conv, compose, total
-from .merging import SLOWER, cost, node_cost
+from .affine import (
+    Conv,
+    NotExact,
+    Scale,
+    Weights,
+    Window,
+    add,
+    add_biases,
+    as_conv,
+    compose,
+    is_layer,
+    refuse_transposed,
+)
+from .costs import SLOWER, cost, node_cost
 from .nodes import (
     RESHAPES,
     check_length,
@@ -34,7 +46,7 @@ class _Branch:
     node: Node
     sign: float
     joint: Node  # the sum that it enters
-    side: int
+    side: int  # which of the sum's two arguments it is
 
 
 def fold_beside(root: Node, reasons: Reasons) -> bool:
@@ -59,19 +71,20 @@ def fold_before(node: Node, reasons: Reasons) -> bool:
         return False
     guest = _before_reshapes(operand(node), private=True)
     conv = facts(guest).step
-    if not isinstance(conv, Conv) or not conv.is_layer or not conv.windows or not is_private(guest):
+    if not is_layer(conv) or not conv.windows or not is_private(guest):
         return False
     source = operand(guest)
     inputs, outputs = facts(source).shape[conv.axis :], facts(guest).shape[conv.axis :]
-    if conv.output_padding is not None or math.prod(outputs) != dense.in_channels:
+    if conv.is_transposed or math.prod(outputs) != dense.in_channels:
         return False
 
     def weights() -> Weights:
         (matrix, bias), (kernel, conv_bias) = dense.weights(), conv.weights()
         rows = matrix.reshape(-1, *outputs)
+        # A row of matrix times convolution is the convolution's gradient for that row.
         _, pull_back = torch.func.vjp(lambda x: _convolve(x, kernel, conv), rows.new_zeros(len(rows), *inputs))[:2]
         carried = None if conv_bias is None else rows.flatten(2).sum(2) @ conv_bias
-        return pull_back(rows)[0].flatten(1), total(bias, carried)
+        return pull_back(rows)[0].flatten(1), add_biases(bias, carried)
 
     merged = replace(dense, in_channels=math.prod(inputs), weights=weights, shifts=True)
     if cost(merged, facts(node).shape) >= node_cost(node) + node_cost(guest):
@@ -105,11 +118,12 @@ def _branches(joint: Node, sign: float) -> Iterator[_Branch]:
 
 def _is_dense(node: Node, conv: Conv) -> bool:
     """A linear layer, or a 1x1 convolution of a 1x1 map, which is how one is given groups."""
-    pointwise = all(window == Window() for window in conv.windows) and conv.output_padding is None
+    pointwise = all(window == Window() for window in conv.windows) and not conv.is_transposed
     return conv.is_layer and pointwise and math.prod(facts(node).shape[conv.axis :]) == conv.out_channels
 
 
 def _fold_branch(host: _Branch, dense: Conv, guest: _Branch, reasons: Reasons) -> bool:
+    """Add the guest's map to the host's, which is `dense`, and take the guest out of its sum."""
     origin = _before_reshapes(operand(host.node))
     step, source, parts = facts(guest.node).step, guest.node, [host.node]
     if _before_reshapes(source) is origin:
@@ -118,7 +132,6 @@ def _fold_branch(host: _Branch, dense: Conv, guest: _Branch, reasons: Reasons) -
         source, parts = operand(guest.node), [host.node, guest.node]
     else:
         return False
-    other_side = 1 - guest.side
     if _before_reshapes(source) is not origin or not host.sign:
         return False
     if source is operand(host.node) and step.axis in (None, dense.axis):
@@ -141,7 +154,8 @@ def _fold_branch(host: _Branch, dense: Conv, guest: _Branch, reasons: Reasons) -
         reasons.note(parts, f"parallel branches, but {SLOWER}")
         return False
 
-    joint, rest, rest_sign = guest.joint, guest.joint.args[other_side], facts(guest.joint).signs[other_side]
+    joint, other_side = guest.joint, 1 - guest.side
+    rest, rest_sign = joint.args[other_side], facts(joint).signs[other_side]
     assert isinstance(rest, Node)
     _pin_map(joint, source, conv, host.node)
     _pin_map(joint, operand(host.node), dense, host.node)
@@ -158,7 +172,7 @@ def _pin_map(before: Node, source: Node, conv: Conv, host: Node) -> None:
 
 
 def _convolve(maps: Tensor, kernel: Tensor, conv: Conv, groups: int | None = None) -> Tensor:
-    padded = functional.pad(maps, conv.padding, "constant" if conv.padding_mode == "zeros" else conv.padding_mode)
+    padded = functional.pad(maps, conv.padding, conv.pad_mode)
     strides, dilations = [w.stride for w in conv.windows], [w.dilation for w in conv.windows]
     convolve = getattr(functional, f"conv{len(conv.windows)}d")
     return convolve(padded, kernel, None, strides, 0, dilations, groups or conv.groups)
@@ -166,8 +180,7 @@ def _convolve(maps: Tensor, kernel: Tensor, conv: Conv, groups: int | None = Non
 
 def _as_matrix(conv: Conv, inputs: tuple[int, ...], outputs: tuple[int, ...], dims: int) -> Conv:
     """`conv`, from maps of shape `inputs` to `outputs`, as a grouped matrix with `dims` axes of length 1."""
-    if conv.output_padding is not None:
-        raise NotExact("a transposed convolution takes in only a scale that follows it")
+    refuse_transposed(conv)
     pixels, taps = math.prod(inputs[1:]), math.prod(conv.kernel_size)
 
     def weights() -> Weights:

@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
-from .affine import Affine, Conv, NotExact, Scale, add, compose, is_layer
+from .affine import Affine, Conv, NotExact, Scale, add, compose, is_identity, is_layer, is_norm
+from .costs import SLOWER, cost, node_cost
 from .nodes import (
     apply_step,
     check_length,
@@ -20,33 +21,11 @@ from .nodes import (
     insert,
     is_private,
     joined_names,
-    op_name,
     operand,
     replace_node,
     set_step,
 )
 from .report import Reasons
-
-# Writing one element of a tensor takes about as long as this many multiply-adds.
-WRITE_COST = 16
-SLOWER = "one layer would be slower"
-
-
-def cost(step: Affine | None, shape: tuple[int, ...]) -> int:
-    """Estimated time, in multiply-adds, of a map with output `shape`. None stands for an addition."""
-    per_element = WRITE_COST
-    if isinstance(step, Scale) and step.is_identity:
-        return 0
-    if isinstance(step, Conv):
-        taps = math.prod(step.kernel_size)
-        per_element += taps * step.in_channels // step.groups if step.is_layer or taps > 1 else 0
-    return per_element * math.prod(shape)
-
-
-def node_cost(node: Node) -> int:
-    step = facts(node).step
-    copies = isinstance(step, Scale) and op_name(node) != "contiguous"  # even `0 + x` takes a pass
-    return cost(None if copies else step, facts(node).shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,21 +48,19 @@ def collapse(root: Node, reasons: Reasons) -> bool:
     if facts(root).step is None and not facts(root).signs:
         return False
     shape = facts(root).shape
-    joints: list[Node] = []
+    joints: list[Node] = []  # the sums, and the scales between them
     terms = [list(_routes(term, root, reasons)) for term in _terms(Route(root, Scale.by(1), ()), root, joints)]
+    # Of routes that cost the same, the longest.
     plan = [min(reversed(routes), key=lambda route: route.net_cost(shape)) for routes in terms]
     parallel = _best_parallel_merge(terms, plan, shape, reasons)
     if parallel:
-        plan = [
-            _sum(list(parallel.values())),
-            *(route for at, route in enumerate(plan) if at not in parallel),
-        ]
+        plan = [_sum(list(parallel.values())), *(route for at, route in enumerate(plan) if at not in parallel)]
 
     new_cost = sum(route.net_cost(shape) for route in plan) + (len(plan) - 1) * cost(None, shape)
     # A stretch that is the identity stays, as its result must not share memory with its source.
-    if new_cost >= sum(map(node_cost, joints)) or (len(plan) == 1 and cost(plan[0].step, shape) == 0):
-        for route in terms[0] if len(terms) == 1 else ():
-            if sum(is_layer(facts(node).step) for node in route.replaced) == 2:
+    if new_cost >= sum(map(node_cost, joints)) or (len(plan) == 1 and is_identity(plan[0].step)):
+        for route in terms[0]:
+            if len(terms) == 1 and sum(is_layer(facts(node).step) for node in route.replaced) == 2:
                 reasons.note(route.replaced, SLOWER)
         return False
     _check_remainders(list(parallel.values()), root)
@@ -96,7 +73,7 @@ def fold_into_readers(node: Node, reasons: Reasons) -> bool:
     step, users = facts(node).step, list(node.users)
     if step is None or len(users) < 2 or facts(node).overwritten:
         return False
-    outers = [outer for user in users if isinstance(outer := facts(user).step, Conv) and outer.is_layer]
+    outers = [outer for user in users if is_layer(outer := facts(user).step)]
     if len(outers) < len(users):
         return False
     try:
@@ -113,6 +90,7 @@ def fold_into_readers(node: Node, reasons: Reasons) -> bool:
 
 
 def _is_open(node: Node, root: Node) -> bool:
+    """Whether the stretch that ends at `root` may take this node in."""
     return node is root or is_private(node)
 
 
@@ -156,7 +134,7 @@ def _routes(route: Route, root: Node, reasons: Reasons) -> Iterator[Route]:
 
 
 def _is_norm_and_layer(*steps: Affine) -> bool:
-    return any(map(is_layer, steps)) and any(isinstance(step, Scale) and step.is_norm for step in steps)
+    return any(map(is_layer, steps)) and any(map(is_norm, steps))
 
 
 def _sum(routes: list[Route]) -> Route:
@@ -187,21 +165,26 @@ def _best_parallel_merge(
             reasons.note(nodes, f"parallel branches, but {reason}")
         return saved
 
+    def grown_from(first: int, group: dict[int, Route]) -> dict[int, Route]:
+        grown = {first: group[first]}
+        for at, route in group.items():
+            grown = max(grown, grown | {at: route}, key=saving)
+        return grown
+
     candidates: list[dict[int, Route]] = [{}]
-    for group in (group for group in by_source.values() if len(group) > 1):
+    for group in by_source.values():
         candidates.append(group)
-        for host in group if len(group) > 2 else ():  # one branch that does not fit must not stop the rest
-            grown = {host: group[host]}
-            for at, route in group.items():
-                grown = max(grown, grown | {at: route}, key=saving)
-            candidates.append(grown)
+        if len(group) > 2:  # one branch that does not fit must not stop the rest
+            candidates += [grown_from(first, group) for first in group]
     return max(candidates, key=saving)
 
 
 def _check_remainders(routes: list[Route], root: Node) -> None:
     """Strided branches with unlike windows give outputs of one size for some input sizes only."""
     convs = [route.step for route in routes if isinstance(route.step, Conv)]
-    for axis in range(convs[0].axis + 1, 0) if convs else ():
+    if not convs:
+        return
+    for axis in range(convs[0].axis + 1, 0):
         if len({conv.windows[axis].growth for conv in convs}) > 1:
             cause = f"the branches of {facts(root).names[0]} line up at some sizes only"
             check_length(root, routes[0].source, axis, cause, modulo=convs[0].windows[axis].stride)
@@ -210,14 +193,13 @@ def _check_remainders(routes: list[Route], root: Node) -> None:
 def _rebuild(root: Node, plan: list[Route]) -> None:
     parts = []
     for route in plan:
-        if isinstance(route.step, Scale) and route.step.is_identity:
+        if is_identity(route.step):
             parts.append(route.source)
         elif len(route.replaced) == 1 and route.step is facts(route.replaced[0]).step:
             parts.append(route.replaced[0])
         else:
             names = joined_names(sorted({*route.replaced, *route.scales})) or facts(root).names
-            known = {"names": names, "step": route.step, "is_merged": True}
-            parts.append(insert(root, apply_step, (route.source,), root, **known))
+            parts.append(insert(root, apply_step, (route.source,), root, names=names, step=route.step, is_merged=True))
     result = parts[0]
     for part in parts[1:]:
         result = insert(root, operator.add, (result, part), root, names=facts(root).names, signs=(1, 1))

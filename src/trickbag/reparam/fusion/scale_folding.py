@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from itertools import groupby
 
 import torch
 from torch.fx import Node
 
-from .affine import Conv, NotExact, Scale, compose
+from .affine import NotExact, Scale, compose, is_identity, is_layer
+from .axes import all_axes, axis_order, from_end, listed_arguments, spatial_dims
 from .nodes import (
     RESHAPES,
     check_length,
     facts,
+    is_constant,
     is_private,
     op_name,
     operand,
@@ -19,17 +23,20 @@ from .nodes import (
     replace_node,
     set_step,
 )
-from .sizes import axis_order, listed_arguments
+from .report import Reasons
+
+# Changes to the graph. They wait until the whole fold is known to be exact.
+Edits = list[Callable[[], None]]
 
 
-def fold_scale(node: Node) -> bool:
+def fold_scale(node: Node, _: Reasons) -> bool:
     """Fold the scale at `node` into the layers before it, or else the one after. Returns whether it did."""
     scale = facts(node).step
-    if not isinstance(scale, Scale) or scale.is_identity or facts(node).overwritten:
+    if not isinstance(scale, Scale) or is_identity(scale) or facts(node).overwritten:
         return False
-    for find in (_fold_upstream, _fold_downstream):
+    for plan, start in ((_fold_upstream, operand(node)), (_fold_downstream, node)):
         try:
-            edits = find(node, scale, operand(node) if find is _fold_upstream else node)
+            edits = plan(node, scale, start)
         except NotExact:
             continue
         for edit in edits:
@@ -39,11 +46,8 @@ def fold_scale(node: Node) -> bool:
     return False
 
 
-Edits = list[Callable[[], None]]
-
-
-def _fold_upstream(origin: Node, scale: Scale, start: Node) -> Edits:
-    path, node = [], start
+def _fold_upstream(origin: Node, scale: Scale, node: Node) -> Edits:
+    path = []
     while is_private(node, sizes_matter=False) and _commutes(node, scale):
         path.append(node)
         node = operand(node)
@@ -52,7 +56,7 @@ def _fold_upstream(origin: Node, scale: Scale, start: Node) -> Edits:
     if op_name(node) in ("cat", "concat") and not path:
         return _fold_into_pieces(origin, scale, node)
     layer = facts(node).step
-    if not isinstance(layer, Conv) or not layer.is_layer:
+    if not is_layer(layer):
         raise NotExact
     scale, edits = _carry(origin, scale, path, layer.axis, upstream=True)
     merged = compose(scale, layer)
@@ -64,7 +68,7 @@ def _fold_downstream(origin: Node, scale: Scale, node: Node) -> Edits:
     while is_private(node, sizes_matter=False) and _commutes(node := readers(node)[0], scale):
         path.append(node)
     layer = facts(node).step
-    if not path or not isinstance(layer, Conv) or not layer.is_layer:
+    if not path or not is_layer(layer):
         raise NotExact
     scale, edits = _carry(origin, scale, path, layer.axis, upstream=False)
     merged = compose(layer, scale)
@@ -74,10 +78,9 @@ def _fold_downstream(origin: Node, scale: Scale, node: Node) -> Edits:
 def _fold_into_pieces(origin: Node, scale: Scale, cat: Node) -> Edits:
     pieces = cat.args[0] if cat.args else None
     axis = next(iter(listed_arguments(cat)), 0)
-    rank = len(facts(cat).shape)
     if not isinstance(pieces, tuple | list) or len(set(pieces)) < len(pieces) or not isinstance(axis, int):
         raise NotExact
-    edits, start, axis = [], 0, axis % rank - rank
+    edits, start, axis = [], 0, from_end(axis, cat)
     for piece in pieces:
         assert isinstance(piece, Node)
         length = facts(piece).shape[axis]
@@ -95,13 +98,12 @@ def _pooled_axes(node: Node) -> list[int] | None:
     """The axes, from the end, over which a node takes means or maxima."""
     name = op_name(node)
     if name.startswith("adaptive_avg_pool") or _is_max_pool(node):
-        return list(range(-int(name[-2]), 0))
+        return list(range(-spatial_dims(node), 0))
     if name != "mean" or len(node.all_input_nodes) > 1:
         return None
-    rank = len(facts(operand(node)).shape)
     given = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
     axes = [axis for axis in (given if isinstance(given, tuple | list) else [given]) if isinstance(axis, int)]
-    return [axis % rank - rank for axis in axes] or None
+    return [from_end(axis, operand(node)) for axis in axes] or None
 
 
 def _commutes(node: Node, scale: Scale) -> bool:
@@ -110,54 +112,53 @@ def _commutes(node: Node, scale: Scale) -> bool:
         return False  # a negative factor would turn maxima into minima
     moves = op_name(node) in RESHAPES or axis_order(node) or _pooled_axes(node)
     source = node.args[0] if node.args else None
-    return bool(moves) and isinstance(source, Node) and source.op != "get_attr" and not facts(node).reads_overwritten
+    return bool(moves) and isinstance(source, Node) and not is_constant(source) and not facts(node).reads_overwritten
 
 
 def _carry(origin: Node, scale: Scale, path: list[Node], axis: int, upstream: bool) -> tuple[Scale, Edits]:
     """The scale as it acts at the far end of `path`, where a layer has its channels on `axis`."""
     edits: Edits = []
-    at = 0
-    while at < len(path) and (own_axis := scale.axis) is not None:
-        node, run = path[at], 1
-        if op_name(node) in RESHAPES:
-            while at + run < len(path) and op_name(path[at + run]) in RESHAPES:
-                run += 1
-            reshapes = sorted(path[at : at + run])
-            last = axis if at + run == len(path) else None
-            scale = _through_reshapes(origin, scale, reshapes, last, upstream, edits)
-        else:
-            scale = scale.select(slice(None), _moved_axis(node, own_axis, upstream))
-        at += run
+    for is_reshape, group in groupby(path, lambda node: op_name(node) in RESHAPES):
+        nodes = list(group)
+        if is_reshape and scale.axis is not None:
+            wanted = axis if nodes[-1] is path[-1] else None
+            scale = _through_reshapes(origin, scale, sorted(nodes), wanted, upstream, edits)
+        elif not is_reshape:
+            for node in nodes:
+                scale = _through_move(scale, node, upstream)
     return scale, edits
 
 
-def _moved_axis(node: Node, axis: int, upstream: bool) -> int:
-    """Where `axis` lies on the other side of a transposition or a mean."""
-    rank = len(facts(operand(node)).shape)
-    pooled = _pooled_axes(node) or []
-    vanished = pooled if len(facts(node).shape) < rank else []
-    sources = axis_order(node) or [own for own in range(-rank, 0) if own not in vanished]
-    source_axis = sources[axis] if upstream else axis
+def _through_move(scale: Scale, node: Node, upstream: bool) -> Scale:
+    """The scale on the other side of a transposition or a pool."""
+    if scale.axis is None:
+        return scale
+    before, pooled = all_axes(operand(node)), _pooled_axes(node) or []
+    vanished = pooled if len(all_axes(node)) < len(before) else []
+    sources = axis_order(node) or [own for own in before if own not in vanished]
+    source_axis = sources[scale.axis] if upstream else scale.axis
     if source_axis in pooled:
         raise NotExact
-    return source_axis if upstream else sources.index(axis) - len(sources)
+    return replace(scale, axis=source_axis if upstream else sources.index(source_axis) - len(sources))
 
 
 def _through_reshapes(
     origin: Node, scale: Scale, reshapes: list[Node], axis: int | None, upstream: bool, edits: Edits
 ) -> Scale:
+    """The scale on the other side of reshapes in a row: along `axis`, or with None along the first axis that fits."""
     assert scale.axis is not None
     first, last = operand(reshapes[0]), reshapes[-1]
     near, far = (last, first) if upstream else (first, last)
     own_axis, shape = scale.axis, facts(far).shape
     channels, run = len(scale.factor), math.prod(facts(near).shape[own_axis:][1:])
     # In memory, a channel is a run of values that recurs. The far axis must never straddle two channels.
-    for candidate in range(-len(shape), 0) if axis is None else [axis]:
+    for candidate in all_axes(far) if axis is None else [axis]:
         far_run = math.prod(shape[candidate:][1:])
         if run % far_run == 0 and shape[candidate] * far_run == channels * run:
             break
     else:
         raise NotExact
+    # That holds at the example's sizes. It holds at all if each image's values stay together, in one row on each side.
     same_rows = -own_axis == len(facts(near).shape) - 1 and -candidate == len(shape) - 1
     if not (axis is not None and same_rows and all(map(_keeps_batch, reshapes))):
         ends = [(near, inner) for inner in range(own_axis + 1, 0)]

@@ -1,24 +1,28 @@
 """`fuse`: trace a model, merge its linear stretches, and check the result against the original."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
-from .affine import Scale
-from .assembly import SizeSwitch, assemble
-from .dense import fold_before, fold_beside
-from .errors import ReparamError
-from .layout import fold_scale
-from .lifting import lift
-from .merging import collapse, fold_into_readers
-from .mutation import remove_writes, restore_writes
+from ..copying import copy_of
+from ..errors import ReparamError
+from .affine import is_norm
+from .assembly import assemble
+from .collapsing import collapse, fold_into_readers
+from .in_place import remove_writes, restore_writes
+from .matrix_folding import fold_before, fold_beside
+from .modules import SizeSwitch
 from .nodes import expect, facts
+from .recognition import recognise
 from .report import FusionReport, Left, Reasons
-from .tracing import trace
-from .values import copy_of, leaves
+from .scale_folding import fold_scale
+from .tracing import leaves, trace
+
+# Later rules may tie the model to a size, so they get only what the earlier ones leave.
+_RULES = (collapse, fold_into_readers, fold_scale, fold_beside, fold_before)
 
 
 def fuse(model: nn.Module, example_input: Tensor | Sequence[Tensor]) -> nn.Module:
@@ -76,20 +80,22 @@ def _fuse(model: nn.Module, inputs: list[Tensor]) -> tuple[nn.Module, FusionRepo
 def _merge(graph: Graph) -> tuple[Left, ...]:
     """Merge until nothing more can be. Returns what was left."""
     remove_writes(graph)
-    unliftable = Reasons()
-    lift(graph, unliftable)
+    not_affine = Reasons()
+    recognise(graph, not_affine)
     while True:
         reasons = Reasons()  # only those of the last round describe the final graph
-        # Later rules may tie the model to a size, so they get only what the earlier ones leave.
-        rules = (collapse, fold_into_readers, lambda node, _: fold_scale(node), fold_beside, fold_before)
-        if not any(sum(rule(node, reasons) for node in graph.nodes) for rule in rules):
+        if not any(_apply_everywhere(rule, graph, reasons) for rule in _RULES):
             break
     for node in graph.nodes:
-        step = facts(node).step
-        if isinstance(step, Scale) and step.is_norm and not reasons.mentions(node):
+        if is_norm(facts(node).step) and not reasons.mentions(node):
             reasons.note([node], "no convolution or linear layer next to it can take it in")
     restore_writes(graph)
-    return unliftable.entries() + reasons.entries()
+    return not_affine.entries() + reasons.entries()
+
+
+def _apply_everywhere(rule: Callable[[Node, Reasons], bool], graph: Graph, reasons: Reasons) -> int:
+    """Returns the number of merges."""
+    return sum(rule(node, reasons) for node in graph.nodes)
 
 
 def _only_rounding(model: nn.Module, inputs: list[Tensor], error: float) -> bool:

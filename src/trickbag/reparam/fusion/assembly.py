@@ -1,66 +1,21 @@
 """Turn the merged graph into an ordinary module with real layers."""
 
-import inspect
 import keyword
 import re
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 from torch.nn import functional
 
-from .affine import Conv, Scale
-from .lifting import arguments, batch_norm, swap_channels
-from .nodes import Facts, erase_unused, expect, facts, op_name, operand
+from .affine import Conv, Scale, swap_channels
+from .modules import ChannelScale, SizeCheck
+from .nodes import Facts, erase_unused, expect, facts, is_constant, op_name, operand
+from .recognition import norm_arguments
 from .report import Merge
 
 _EXACT_EPS = 2**-10  # 1 - eps is exact even in float16
-
-
-class OtherSize(Exception):
-    """The input has a size for which the graph does not hold."""
-
-
-class SizeCheck(nn.Module):
-    def forward(self, value: object, expected: object) -> None:
-        if value != expected:
-            raise OtherSize
-
-
-class SizeSwitch(nn.Module):
-    """Runs the fused graph where its size checks pass, and the unfused model elsewhere.
-
-    The unfused model follows `.to()` and `deepcopy`, but is no part of `modules()` or the state dict.
-    """
-
-    def __init__(self, fused: GraphModule, unfused: nn.Module) -> None:
-        super().__init__()
-        self.fused = fused
-        self._spare = (unfused,)
-
-    def forward(self, x: Tensor | None = None, *more: Tensor, **named: Tensor) -> Any:
-        inputs = () if x is None else (x, *more)  # exporters need the first input to be a named parameter
-        try:
-            return self.fused(*inputs, **named)
-        except OtherSize:
-            return self._spare[0](*inputs, **named)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._spare[0]._apply(fn)
-        return super()._apply(fn, recurse)
-
-
-class ChannelScale(nn.Module):
-    """What is left of merged constant factors and offsets that no layer could take in."""
-
-    def __init__(self, factor: nn.Parameter, shift: nn.Parameter | None) -> None:
-        super().__init__()
-        self.factor, self.shift = factor, shift
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x * self.factor if self.shift is None else torch.addcmul(self.shift, x, self.factor)
 
 
 def assemble(graph: Graph) -> tuple[GraphModule, tuple[Merge, ...]]:
@@ -74,7 +29,7 @@ def assemble(graph: Graph) -> tuple[GraphModule, tuple[Merge, ...]]:
             node.op, node.target = "call_module", "size_check"
         if not _becomes_module(node):
             continue
-        call = repr((node.target, known.shape and len(known.shape), node.args[1:], node.kwargs))
+        call = repr((node.target, len(known.shape), node.args[1:], node.kwargs))
         name = None if known.is_merged else unmerged.get(call)
         if name is None:
             name = unmerged[call] = _free_name(known.names[0] if known.names else "scale", parts)
@@ -83,13 +38,12 @@ def assemble(graph: Graph) -> tuple[GraphModule, tuple[Merge, ...]]:
             merges.append(Merge(name, known.names))
         source = operand(node)
         if isinstance(known.step, Conv) and not known.step.pads_evenly:
-            mode = known.step.padding_mode.replace("zeros", "constant")
             with graph.inserting_before(node):
-                source = graph.call_function(functional.pad, (source, known.step.padding, mode))
+                source = graph.call_function(functional.pad, (source, known.step.padding, known.step.pad_mode))
         node.op, node.target, node.args, node.kwargs = "call_module", name, (source,), {}
     erase_unused(graph.nodes)
     for node in graph.nodes:
-        if node.op == "get_attr":
+        if is_constant(node):
             parts[str(node.target)] = facts(node).constant
         node.meta.clear()  # it holds on to the original's weights
     return GraphModule(parts, graph, "Fused").eval(), tuple(merges)
@@ -130,13 +84,12 @@ def _layer(conv: Conv, known: Facts) -> nn.Module:
     if not conv.windows:
         layer = nn.Linear(conv.in_channels, conv.out_channels, bias=False, device="meta")
     else:
-        kind, options = (
-            "Conv",
-            dict[str, Any](padding_mode=conv.padding_mode if conv.pads_evenly else "zeros"),
-        )
-        if conv.output_padding is not None:
+        options: dict[str, Any]
+        if conv.is_transposed:
             kind, options = "ConvTranspose", {"output_padding": conv.output_padding}
             weight = swap_channels(weight, conv.groups)
+        else:
+            kind, options = "Conv", {"padding_mode": conv.padding_mode if conv.pads_evenly else "zeros"}
         layer = getattr(nn, f"{kind}{len(conv.windows)}d")(
             conv.in_channels,
             conv.out_channels,
@@ -174,10 +127,7 @@ def _norm(node: Node, scale: Scale) -> nn.Module:
         "eps": _EXACT_EPS,
     }
     if op_name(node) == "batch_norm" and node.target is not torch.batch_norm:
-        args, kwargs = arguments(node, operand(node))
-        call = inspect.signature(batch_norm).bind(*args, **kwargs)
-        call.apply_defaults()
-        values = call.arguments
+        values = norm_arguments(node)  # untouched, so it keeps its own statistics
     kind = getattr(nn, f"BatchNorm{max(len(known.shape) - 2, 1)}d")
     affine = values["weight"] is not None or values["bias"] is not None
     norm = kind(len(factor), values["eps"], affine=affine, device=known.device, dtype=known.dtype)

@@ -1,4 +1,4 @@
-"""Sizes during tracing: numbers that record the arithmetic done on them, and axes that cannot vary."""
+"""Sizes during tracing: numbers that record the arithmetic done on them."""
 
 import math
 import operator
@@ -8,16 +8,10 @@ from typing import Any, Protocol
 import torch
 from torch.fx import Node
 
-from .nodes import facts, op_name
-
-_KEEP_SHAPE = frozenset({
-    "batch_norm", "clone", "contiguous", "dropout", "elu", "gelu", "group_norm", "hardsigmoid", "hardswish",
-    "hardtanh", "layer_norm", "leaky_relu", "mish", "relu", "relu6", "sigmoid", "silu", "softmax", "tanh",
-})  # fmt: skip
-_BROADCAST = frozenset({"add", "sub", "mul", "div"})
-
 
 class Recorder(Protocol):
+    """The tracer, as a number sees it."""
+
     def calculate(self, function: Callable[..., Any], *numbers: Any) -> Any: ...
 
     def pin(self, number: "TracedNumber") -> Any: ...
@@ -97,53 +91,3 @@ def plain(value: Any) -> Any:
     if type(value) in (tuple, list, torch.Size):
         return type(value)([plain(item) for item in value])
     return {key: plain(item) for key, item in value.items()} if type(value) is dict else value
-
-
-def listed_arguments(node: Node) -> list[Any]:
-    """What follows the tensor, whether written `f(x, a, b)`, `f(x, (a, b))` or with keywords."""
-    rest = [*node.args[1:], *node.kwargs.values()]
-    return list(rest[0]) if len(rest) == 1 and isinstance(rest[0], tuple | list) else rest
-
-
-def axis_order(node: Node) -> list[int] | None:
-    """For a transposition, the input's axis (from the end) that each axis of the output is."""
-    rank, name, axes = len(facts(node).shape), op_name(node), listed_arguments(node)
-    if name not in ("permute", "transpose") or not all(isinstance(axis, int) for axis in axes):
-        return None
-    if name == "permute":
-        return [axis % rank - rank for axis in axes]
-    order = list(range(-rank, 0))
-    order[axes[0]], order[axes[1]] = order[axes[1]], order[axes[0]]
-    return order
-
-
-def fixed_axes(node: Node) -> frozenset[int]:
-    """Axes of a call's result, from the end, that provably have one length for every input."""
-    name, shape = op_name(node).rstrip("_"), facts(node).shape
-    axes = range(-len(shape), 0)
-    if not node.args or not isinstance(node.args[0], Node):
-        return frozenset()
-    inherited = facts(node.args[0]).fixed
-    if name in _KEEP_SHAPE:
-        return inherited
-    if name in _BROADCAST:
-        sources = [facts(source) for source in node.all_input_nodes if facts(source).dtype]
-        known = [{axis for axis in axes if axis in s.fixed or -axis > len(s.shape)} for s in sources]
-        long = {axis for s in sources for axis in s.fixed if s.shape[axis] > 1}
-        return frozenset(set.intersection(*known) | long) if known else frozenset()
-    if name in ("linear", "conv1d", "conv2d", "conv3d"):
-        if any(source.op != "get_attr" for source in node.all_input_nodes[1:]):
-            return frozenset()
-        return inherited | {-1 if name == "linear" else -int(name[4]) - 1}
-    if (order := axis_order(node)) is not None:
-        return frozenset(axis for axis in axes if order[axis] in inherited)
-    lengths = listed_arguments(node)
-    if name.startswith(("adaptive_avg_pool", "adaptive_max_pool")):
-        dims = int(name[17])
-        lengths = lengths * dims if len(lengths) == 1 else lengths
-        inherited = frozenset(axis for axis in inherited if axis < -dims)
-    elif name in ("reshape", "view"):
-        inherited = frozenset()
-    else:
-        return frozenset()
-    return inherited | {-1 - at for at, size in enumerate(lengths[::-1]) if type(size) is int and size > 0}

@@ -8,11 +8,12 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
-Weights = tuple[Tensor, Tensor | None]
+Weights = tuple[Tensor, Tensor | None]  # the kernel and the bias
 
 
 class NotExact(Exception):
@@ -35,10 +36,6 @@ class Scale:
     @property
     def shifts(self) -> bool:
         return self.shift is not None and bool(self.shift.any())
-
-    @property
-    def is_identity(self) -> bool:
-        return self.axis is None and self.shift is None and self.factor.item() == 1
 
     def select(self, channels: Tensor | slice, axis: int) -> "Scale":
         """The same map for a tensor whose `axis` holds the given channels."""
@@ -99,6 +96,10 @@ class Conv:
         return any(window.pads for window in self.windows)
 
     @property
+    def is_transposed(self) -> bool:
+        return self.output_padding is not None
+
+    @property
     def is_depthwise(self) -> bool:
         return self.in_channels == self.out_channels == self.groups
 
@@ -108,6 +109,11 @@ class Conv:
         return [side for window in reversed(self.windows) for side in (window.before, window.after)]
 
     @property
+    def pad_mode(self) -> str:
+        """By the name that `torch.nn.functional.pad` has for it."""
+        return "constant" if self.padding_mode == "zeros" else self.padding_mode
+
+    @property
     def pads_evenly(self) -> bool:
         return all(window.before == window.after >= 0 for window in self.windows)
 
@@ -115,8 +121,26 @@ class Conv:
 Affine = Scale | Conv
 
 
-def is_layer(step: Affine | None) -> bool:
+def is_layer(step: Affine | None) -> TypeGuard[Conv]:
     return isinstance(step, Conv) and step.is_layer
+
+
+def is_norm(step: Affine | None) -> TypeGuard[Scale]:
+    return isinstance(step, Scale) and step.is_norm
+
+
+def is_identity(step: Affine | None) -> bool:
+    return isinstance(step, Scale) and step.axis is None and step.shift is None and step.factor.item() == 1
+
+
+def refuse_transposed(*convs: Conv) -> None:
+    if any(conv.is_transposed for conv in convs):
+        raise NotExact("a transposed convolution takes in only a scale that follows it")
+
+
+def swap_channels(weight: Tensor, groups: int) -> Tensor:
+    """Between the kernel layouts of a transposed convolution and a plain one, either way."""
+    return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
 
 
 def as_conv(step: Affine, channels: int, dims: int) -> Conv:
@@ -131,7 +155,7 @@ def as_conv(step: Affine, channels: int, dims: int) -> Conv:
     return Conv(channels, channels, channels, windows, lambda: (weight, bias), step.shifts, is_layer=False)
 
 
-def regroup(weight: Tensor, groups: int, fewer: int) -> Tensor:
+def _regroup(weight: Tensor, groups: int, fewer: int) -> Tensor:
     """The same kernel with fewer groups, filled out with zeros."""
     if groups == fewer:
         return weight
@@ -143,23 +167,23 @@ def regroup(weight: Tensor, groups: int, fewer: int) -> Tensor:
     return wide.flatten(3, 4).flatten(0, 2)
 
 
-def total(*biases: Tensor | None) -> Tensor | None:
+def add_biases(*biases: Tensor | None) -> Tensor | None:
     present = [bias for bias in biases if bias is not None]
     return sum(present[1:], present[0]) if present else None
 
 
 def compose(outer: Affine, inner: Affine) -> Affine:
     """The one map that equals `outer(inner(x))` at every input size."""
-    if isinstance(outer, Scale) and outer.is_identity:
+    if is_identity(outer):
         return inner
     if isinstance(outer, Conv):
         return _compose_convs(outer, as_conv(inner, outer.in_channels, len(outer.windows)))
     if isinstance(inner, Scale):
         axis = _common_axis([outer, inner])
-        shift = total(outer.shift, None if inner.shift is None else outer.factor * inner.shift)
+        shift = add_biases(outer.shift, None if inner.shift is None else outer.factor * inner.shift)
         return _scale(outer.factor * inner.factor, shift, axis, [outer, inner])
     scaling = as_conv(outer, inner.out_channels, len(inner.windows))
-    if inner.output_padding is None:
+    if not inner.is_transposed:
         return _compose_convs(scaling, inner)
     # A scale of the output does not care which way the kernel slides.
     merged = _compose_convs(scaling, replace(inner, output_padding=None))
@@ -172,7 +196,7 @@ def add(steps: Sequence[Affine]) -> Affine:
     if first is None:
         scales = [step for step in steps if isinstance(step, Scale)]
         factor = torch.stack(torch.broadcast_tensors(*(scale.factor for scale in scales))).sum(0)
-        return _scale(factor, total(*(scale.shift for scale in scales)), _common_axis(scales), scales)
+        return _scale(factor, add_biases(*(scale.shift for scale in scales)), _common_axis(scales), scales)
     convs = [as_conv(step, first.in_channels, len(first.windows)) for step in steps]
     mode = _common_padding_mode(convs)
     windows = tuple(_cover(axis) for axis in zip(*(conv.windows for conv in convs), strict=True))
@@ -186,8 +210,8 @@ def add(steps: Sequence[Affine]) -> Affine:
                 _taps(window, window.before - own.before, own)
                 for window, own in zip(windows, conv.windows, strict=True)
             ]
-            kernel[:, :, *taps] += regroup(weight, conv.groups, groups)
-            bias = total(bias, own_bias)
+            kernel[:, :, *taps] += _regroup(weight, conv.groups, groups)
+            bias = add_biases(bias, own_bias)
         return kernel, bias
 
     return _merged(convs, first.in_channels, groups, windows, weights, mode)
@@ -219,8 +243,7 @@ def _common_axis(scales: Sequence[Scale]) -> int | None:
 
 
 def _common_padding_mode(convs: Sequence[Conv]) -> str:
-    if any(conv.output_padding is not None for conv in convs):
-        raise NotExact("a transposed convolution takes in only a scale that follows it")
+    refuse_transposed(*convs)
     modes = {conv.padding_mode for conv in convs if conv.pads} or {"zeros"}
     crops = any(side < 0 for conv in convs for side in conv.padding)
     if len(modes) > 1 or (crops and modes != {"zeros"}):
@@ -278,8 +301,8 @@ def _compose_convs(outer: Conv, inner: Conv) -> Conv:
         if inner.is_depthwise:
             by_group = matrix.unflatten(0, (groups, -1))[..., None]
             return (by_group * kernel.reshape(groups, 1, matrix.shape[1], -1)).flatten(0, 1)
-        left = regroup(matrix, outer.groups, groups).unflatten(0, (groups, -1))
-        return left @ regroup(kernel, inner.groups, groups).reshape(groups, left.shape[2], -1)
+        left = _regroup(matrix, outer.groups, groups).unflatten(0, (groups, -1))
+        return left @ _regroup(kernel, inner.groups, groups).reshape(groups, left.shape[2], -1)
 
     def weights() -> Weights:
         (outer_weight, bias), (inner_weight, inner_bias) = outer.weights(), inner.weights()
@@ -293,7 +316,7 @@ def _compose_convs(outer: Conv, inner: Conv) -> Conv:
             target += mix(outer_taps[:, :, index], inner_taps).reshape(target.shape)
         if inner_bias is not None:
             gain = outer_taps.sum(2).unflatten(0, (outer.groups, -1))
-            bias = total(bias, (gain @ inner_bias.reshape(outer.groups, -1, 1)).flatten())
+            bias = add_biases(bias, (gain @ inner_bias.reshape(outer.groups, -1, 1)).flatten())
         return kernel, bias
 
     return _merged([outer, inner], inner.in_channels, groups, windows, weights, mode)

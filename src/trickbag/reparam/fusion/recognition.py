@@ -1,4 +1,7 @@
-"""Recognise the torch calls that are affine maps, and note the map on each one's node."""
+"""Recognise the torch calls that are affine maps, and note the map on each one's node.
+
+A rule has the signature of the torch function that it reads, so Python matches up the arguments.
+"""
 
 import inspect
 import math
@@ -12,24 +15,22 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from .affine import Affine, Conv, NotExact, Scale, Window
-from .nodes import Facts, facts, op_name, operand
+from .affine import Affine, Conv, NotExact, Scale, Window, swap_channels
+from .axes import from_end
+from .nodes import LAYER_CALLS, Facts, facts, is_constant, op_name, operand, operands
 from .report import Reasons
 
 Ints = int | tuple[int, ...] | list[int]
 
 
-def lift(graph: Graph, reasons: Reasons) -> None:
+def recognise(graph: Graph, reasons: Reasons) -> None:
     for node in list(graph.nodes):
         if op_name(node) == "size":
             _read_size_upstream(node)
-        known = facts(node)
-        sources = [source for source in node.all_input_nodes if source.op != "get_attr"]
-        if known.dtype is None or not known.dtype.is_floating_point or known.has_effect or not sources:
+        known, sources = facts(node), operands(node)
+        if known.dtype is None or not known.dtype.is_floating_point or known.has_effect or known.reads_overwritten:
             continue
-        if any(facts(source).dtype != known.dtype for source in sources):
-            continue
-        if known.reads_overwritten:
+        if {facts(source).dtype for source in sources} != {known.dtype}:
             continue
         if len(node.args) == 2 and all(argument in sources for argument in node.args):
             known.signs = _signs(node)
@@ -40,16 +41,23 @@ def lift(graph: Graph, reasons: Reasons) -> None:
                 reasons.note([node], str(cause))
 
 
-def arguments(node: Node, source: Node) -> tuple[Any, Any]:
+def norm_arguments(node: Node) -> dict[str, Any]:
+    """The arguments of a call of `torch.nn.functional.batch_norm`, by name."""
+    call = _bind(_batch_norm, node)
+    call.apply_defaults()
+    return call.arguments
+
+
+def _bind(rule: Callable[..., Any], node: Node) -> inspect.BoundArguments:
     """A call's arguments, with constants as tensors and the input as its facts."""
 
     def resolve(argument: Node) -> Any:
-        return facts(argument) if argument is source else facts(argument).constant
+        return facts(argument).constant if is_constant(argument) else facts(argument)
 
-    return map_arg(node.args, resolve), map_arg(node.kwargs, resolve)
+    return inspect.signature(rule).bind(*map_arg(node.args, resolve), **map_arg(node.kwargs, resolve))
 
 
-def precise(value: Tensor | float) -> Tensor:
+def _precise(value: Tensor | float) -> Tensor:
     if isinstance(value, Tensor):
         return value.detach().cpu().double()
     return torch.tensor(value, dtype=torch.float64, device="cpu")
@@ -60,13 +68,12 @@ def _read_size_upstream(size: Node) -> None:
     source, axis = size.args
     assert isinstance(source, Node)
     assert isinstance(axis, int)
-    rank = len(facts(source).shape)
-    from_end = axis % rank - rank
+    axis = from_end(axis, source)
     while (step := facts(source).step) is not None:
-        if isinstance(step, Conv) and from_end >= step.axis:
-            if from_end == step.axis or step.output_padding is not None:
+        if isinstance(step, Conv) and axis >= step.axis:
+            if axis == step.axis or step.is_transposed:
                 break
-            if step.windows[from_end].stride != 1 or step.windows[from_end].growth:
+            if step.windows[axis].stride != 1 or step.windows[axis].growth:
                 break
         source = operand(source)
     size.update_arg(0, source)
@@ -85,14 +92,13 @@ def _step(node: Node, source: Node) -> Affine | None:
     rule = _torch_batch_norm if node.target is torch.batch_norm else _RULES.get(op_name(node))
     if rule is None:
         return None
-    args, kwargs = arguments(node, source)
     try:
-        bound = inspect.signature(rule).bind(*args, **kwargs)
+        call = _bind(rule, node)
     except TypeError:  # an overload that the rule does not cover
         return None
-    if not isinstance(next(iter(bound.arguments.values())), Facts) and rule not in (_add, _subtract, _times):
-        return None
-    step = rule(*args, **kwargs)
+    if not isinstance(call.args[0], Facts) and rule not in (_add, _subtract, _times):
+        return None  # the input is the weight or the divisor
+    step = rule(*call.args, **call.kwargs)
     return None if isinstance(step, Scale) and facts(node).shape != facts(source).shape else step
 
 
@@ -125,14 +131,9 @@ def _conv(
         weight.shape[0],
         groups,
         windows,
-        lambda: (precise(weight), None if bias is None else precise(bias)),
+        lambda: (_precise(weight), None if bias is None else _precise(bias)),
         shifts=bias is not None and bool(bias.any()),
     )
-
-
-def swap_channels(weight: Tensor, groups: int) -> Tensor:
-    """Between the kernel layouts of a transposed convolution and a plain one, either way."""
-    return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
 
 
 def _transposed_conv(
@@ -155,7 +156,7 @@ def _matmul(input: Facts, other: Tensor) -> Conv | None:
     return _conv(input, other.T) if isinstance(other, Tensor) and other.dim() == 2 else None
 
 
-def batch_norm(
+def _batch_norm(
     input: Facts,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -167,8 +168,8 @@ def batch_norm(
 ) -> Scale:
     if training or running_mean is None or running_var is None:
         raise NotExact("it normalises with each batch's own statistics")
-    factor = precise(1 if weight is None else weight) / (precise(running_var) + eps).sqrt()
-    shift = precise(0 if bias is None else bias) - factor * precise(running_mean)
+    factor = _precise(1 if weight is None else weight) / (_precise(running_var) + eps).sqrt()
+    shift = _precise(0 if bias is None else bias) - factor * _precise(running_mean)
     return Scale(factor, shift, 1 - len(input.shape), is_norm=True)
 
 
@@ -176,12 +177,12 @@ def _torch_batch_norm(
     input: Facts, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor, training: bool, *rest: Any
 ) -> Scale:
     _, eps, _ = rest
-    return batch_norm(input, mean, var, weight, bias, training, eps=eps)
+    return _batch_norm(input, mean, var, weight, bias, training, eps=eps)
 
 
 def _elementwise(factor: Tensor | float, shift: Tensor | float | None = None) -> Scale | None:
     """A scale, if the constants vary along one axis at most."""
-    values = torch.broadcast_tensors(precise(factor), precise(0 if shift is None else shift))
+    values = torch.broadcast_tensors(_precise(factor), _precise(0 if shift is None else shift))
     axes = [axis for axis in range(-values[0].dim(), 0) if values[0].shape[axis] != 1]
     if len(axes) > 1 or not all(value.isfinite().all() for value in values):
         return None
@@ -208,8 +209,8 @@ def _sampling(input: Facts, windows: list[Window], gain: float = 1, mode: str = 
         return None
     windows = ([Window()] * dims + windows)[-dims:]
     channels = input.shape[1]
-    weight = precise(gain).expand(channels, 1, *(window.size for window in windows))
-    return Conv(channels, channels, channels, tuple(windows), lambda: (weight, None), False, False, mode)
+    weight = _precise(gain).expand(channels, 1, *(window.size for window in windows))
+    return Conv(channels, channels, channels, tuple(windows), lambda: (weight, None), is_layer=False, padding_mode=mode)
 
 
 def _average_pool(
@@ -254,18 +255,18 @@ def _slice(input: Facts, index: Any) -> Conv | None:
 
 
 _RULES: dict[str, Callable[..., Affine | None]] = {
-    **dict.fromkeys(("linear", "conv1d", "conv2d", "conv3d"), _conv),
+    **dict.fromkeys(LAYER_CALLS, _conv),
     **{f"conv_transpose{dims}d": _transposed_conv for dims in (1, 2, 3)},
     **{f"avg_pool{dims}d": partial(_average_pool, dims) for dims in (1, 2, 3)},
     **dict.fromkeys(("matmul", "__matmul__", "mm"), _matmul),
     **dict.fromkeys(("sub", "subtract"), _subtract),
     **dict.fromkeys(("mul", "multiply"), _times),
-    **dict.fromkeys(("div", "divide", "true_divide"), lambda input, other: _elementwise(1 / precise(other))),
+    **dict.fromkeys(("div", "divide", "true_divide"), lambda input, other: _elementwise(1 / _precise(other))),
     **dict.fromkeys(("neg", "negative"), lambda input: Scale.by(-1)),
     **dict.fromkeys(("clone", "contiguous"), lambda input: Scale.by(1)),
     "add": _add,
     "__rsub__": lambda input, other: _elementwise(-1, other),
-    "batch_norm": batch_norm,
+    "batch_norm": _batch_norm,
     "pad": _pad,
     "__getitem__": _slice,
 }

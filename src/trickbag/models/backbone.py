@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from .anatomy import stages
 
@@ -32,7 +31,7 @@ class Backbone(nn.Module):
         self._outputs: dict[str, Tensor] = {}
         for name in self.stages:
             network.get_submodule(name).register_forward_hook(partial(Backbone._keep, self, name))
-        _cut_after(network, self.stages[-1], size, self)
+        _cut_after_last_stage(self, size)
         # Measured, because a small stem or a dilation changes what the network states.
         self.strides = [_stride(size, maps) for maps in _probe(self, size)]
 
@@ -84,14 +83,17 @@ def _stride(size: tuple[int, int], maps: Tensor) -> int:
     return 2 ** round(math.log2(max(size) / max(maps.shape[2:])))
 
 
-def _cut_after(network: nn.Module, last: str, size: tuple[int, int], backbone: nn.Module) -> None:
+def _cut_after_last_stage(backbone: Backbone, size: tuple[int, int]) -> None:
     """Weights that get no gradient would be saved for nothing, and would stall training on several ranks."""
+    network, last = backbone.network, backbone.stages[-1]
     finished: list[nn.Module] = []
     with ExitStack() as hooks:
         for module in network.modules():
             hooks.enter_context(module.register_forward_hook(lambda module, *_: finished.append(module)))
         _probe(backbone, size)
-    used = set(finished[: len(finished) - finished[::-1].index(network.get_submodule(last))])
+    while finished[-1] is not network.get_submodule(last):
+        finished.pop()
+    used = set(finished)
     parent = network
     for part in last.split("."):
         children = dict(parent.named_children())
@@ -102,15 +104,18 @@ def _cut_after(network: nn.Module, last: str, size: tuple[int, int], backbone: n
 
 
 def _dilate(backbone: Backbone, stride: int, size: tuple[int, int]) -> None:
-    seen: dict[Any, int] = {}
+    input_strides: dict[Any, int] = {}
+
+    def watch(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        input_strides[layer] = _stride(size, inputs[0])
+
     with ExitStack() as hooks:
         for layer in backbone.modules():
             if isinstance(layer, nn.Conv2d | nn.AvgPool2d | nn.MaxPool2d):
-                watch = layer.register_forward_pre_hook(lambda layer, x: seen.update({layer: _stride(size, x[0])}))
-                hooks.enter_context(watch)
+                hooks.enter_context(layer.register_forward_pre_hook(watch))
         _probe(backbone, size)
-    for layer, reads_at in seen.items():
-        rate, halves = reads_at // stride, layer.stride not in (1, (1, 1))
+    for layer, input_stride in input_strides.items():
+        rate, halves = input_stride // stride, layer.stride not in (1, (1, 1))
         if isinstance(layer, nn.Conv2d) and rate:
             layer.stride = (1, 1)
             if layer.kernel_size != (1, 1):
@@ -119,40 +124,3 @@ def _dilate(backbone: Backbone, stride: int, size: tuple[int, int]) -> None:
                     layer.padding = tuple(rate * each for each in layer.padding)
         elif isinstance(layer, nn.AvgPool2d) and rate and halves:  # ResNet-D's shortcut.
             layer.kernel_size, layer.stride, layer.padding = 1, 1, 0
-
-
-class Pyramid(nn.Module):
-    """A feature pyramid: maps of `width` channels at the given strides, each informed by all later stages."""
-
-    def __init__(self, backbone: Backbone, width: int, strides: tuple[int, ...]) -> None:
-        super().__init__()
-        self.body, self.out_channels, self.strides = backbone, width, strides
-        finest = max((each for each in backbone.strides if each <= strides[0]), default=backbone.strides[0])
-        self.first = backbone.strides.index(finest)
-        self.source_strides = backbone.strides[self.first :]
-        self.laterals = nn.ModuleList(_conv(channels, width, 1) for channels in backbone.channels[self.first :])
-        self.outputs = nn.ModuleList(nn.Sequential(*_conv(width, width, 3), nn.ReLU(inplace=True)) for _ in strides)
-        self.feature_info = [{"module": f"body.network.{name}"} for name in backbone.stages]  # For `stages`.
-
-    def forward(self, images: Tensor) -> list[Tensor]:
-        merged: dict[int, Tensor] = {}
-        above = None
-        sources = zip(self.source_strides, self.laterals, self.body(images)[self.first :], strict=True)
-        for stride, lateral, maps in reversed(list(sources)):
-            maps = lateral(maps)
-            merged[stride] = above = maps if above is None else maps + _resized(above, maps.shape[2:])
-        levels = []
-        for stride, output in zip(self.strides, self.outputs, strict=True):
-            source = max((each for each in merged if each <= stride), default=min(merged))
-            levels.append(output(_resized(merged[source], [-(-side // stride) for side in images.shape[2:]])))
-        return levels
-
-
-def _conv(in_channels: int, channels: int, side: int) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Conv2d(in_channels, channels, side, padding=side // 2, bias=False), nn.BatchNorm2d(channels)
-    )
-
-
-def _resized(maps: Tensor, size: Any) -> Tensor:
-    return maps if tuple(size) == maps.shape[2:] else F.interpolate(maps, size, mode="bilinear")

@@ -10,9 +10,9 @@ from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
 from torchvision.models.detection.image_list import ImageList
-from torchvision.ops import box_iou, clip_boxes_to_image
+from torchvision.ops import box_iou, clip_boxes_to_image, nms
 
-from .backbone import Pyramid
+from .pyramid import Pyramid
 from .roi_pool import RoiPool
 
 _ROI_SIDE = 7
@@ -121,6 +121,8 @@ class Detector(FasterRCNN):
 def suppress(boxes: Tensor, scores: Tensor, groups: Tensor, iou: float, count: int) -> tuple[Tensor, Tensor]:
     """The places of exactly `count` boxes after suppression within each group, and which of them are not filling."""
     scores = scores * ((boxes[:, 2:] - boxes[:, :2]).amin(1) >= _SMALLEST_SIDE)
-    kept = torch.ops.torchvision.nms(boxes + (groups * (boxes.max() + 1))[:, None], scores, iou)
+    apart = boxes + (groups * (boxes.max() + 1))[:, None]  # So that boxes of two groups never overlap.
+    kept = nms(apart, scores, iou)
+    # An exported graph cannot slice by a length that depends on the data.
     kept = torch.cat([kept, kept.new_full((count,), -1)]).index_select(0, torch.arange(count, device=kept.device))
     return kept.clamp(min=0), (kept >= 0) & (scores[kept.clamp(min=0)] > 0)

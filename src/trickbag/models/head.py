@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from .backbone import Backbone, Pyramid
+from .backbone import Backbone
+from .pyramid import Pyramid
 from .segmenter import FCN
 
 BACKBONE = "backbone.body.network."  # Where the classifier's weights lie in either.

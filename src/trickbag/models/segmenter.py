@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from .backbone import Pyramid
+from .pyramid import Pyramid
 
 
 class FCN(nn.Module):

@@ -85,6 +85,17 @@ def test_zero_gamma_survives(style, fresh):
     assert torch.equal(expand(unit, style, fresh)(x), x)
 
 
+@pytest.mark.parametrize("style", ["repvgg", "qarepvgg"])
+def test_a_strided_stem_trains_in_channels_last(style):
+    """PyTorch's own kernel for its 1x1 branch may write out of bounds."""
+    stem = expand(nn.Sequential(nn.Conv2d(3, 48, 3, 2, 1), nn.BatchNorm2d(48)), style, fresh=True)
+    x, wanted = torch.randn(16, 3, 64, 64), torch.randn(16, 48, 32, 32)
+    point = stem[0].point.to(memory_format=torch.channels_last).eval()
+    (point(x.contiguous(memory_format=torch.channels_last)) * wanted).sum().backward()
+    expected = torch.einsum("nohw,nihw->oi", wanted, x[..., ::2, ::2])
+    torch.testing.assert_close(point.conv.weight.grad.flatten(1), expected, atol=0.02, rtol=1e-3)
+
+
 def test_fresh_branches_start_at_full_strength():
     block = expand(nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4)), "repvgg", fresh=True)[0]
     assert all(torch.equal(norm.weight, torch.ones(4)) for norm in (block.main.bn, block.point.bn, block.identity))

@@ -36,6 +36,11 @@ def into_zeros(m, x):
     return out
 
 
+def writes_input_then_branches(m, x):
+    x[:, 0] = 2 * x[:, 1] + x[:, 0]
+    return by_width(m, x)
+
+
 SIZE_READERS = {
     "positions": positions,
     "resize": lambda m, x: F.interpolate(m.block(F.max_pool2d(x, 2)), size=x.shape[2:]),
@@ -48,6 +53,8 @@ SIZE_READERS = {
     "root": lambda m, x: m.block(x) / math.sqrt(x.shape[3]),
     "squeeze": lambda m, x: (y := m.block(x).squeeze()) * y.dim(),
     "into zeros": into_zeros,
+    "writes its input": writes_input_then_branches,
+    "writes a view of its input": lambda m, x: x[:, :2].mul_(3).sum() + by_width(m, x),
 }
 
 
@@ -92,6 +99,13 @@ def test_lower_precision_under_inference_mode(dtype):
     with torch.inference_mode():
         fused = fuse(model, noise(1, 4, 6, 6).to(dtype))
     assert_same(fused, model, noise(2, 4, 6, 6).to(dtype), 10 * torch.finfo(dtype).eps)
+
+
+def test_a_cast_that_did_nothing_for_the_example_still_prevents_an_overflow_in_half_precision():
+    model = with_block(lambda m, x: m.block(x).float().square().mean(1)).eval()
+    fused, large = fuse(model, torch.randn(1, 4, 6, 6)), torch.full((1, 4, 6, 6), 1000.0)
+    assert calls(fused, large) == (1, 0)
+    assert_same(fused.half(), model.half(), large.half(), 1e-2)
 
 
 @dataclasses.dataclass

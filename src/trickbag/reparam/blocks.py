@@ -5,13 +5,25 @@ None has an activation, and none knows how it is fused: `fuse` finds that in the
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 Pair = int | tuple[int, int]
 
 
 def _pair(value: Pair) -> tuple[int, int]:
     return (value, value) if isinstance(value, int) else value
+
+
+def is_narrow_strided_1x1(conv: nn.Conv2d) -> bool:
+    """In channels-last on x86, the weight gradient of such a layer writes out of bounds (torch 2.14)."""
+    return (conv.kernel_size, conv.padding) == ((1, 1), (0, 0)) and conv.stride != (1, 1) and conv.in_channels < 16
+
+
+def slice_then_convolve(conv: nn.Conv2d, x: Tensor) -> Tensor:
+    """A strided 1x1 convolution, computed without a stride."""
+    return F.conv2d(x[..., :: conv.stride[0], :: conv.stride[1]], conv.weight, conv.bias, groups=conv.groups)
 
 
 class Branch(nn.Module):
@@ -40,7 +52,8 @@ class Branch(nn.Module):
         rows, columns = self.crop
         if rows or columns:
             x = x[..., rows : -rows or None, columns : -columns or None]
-        x = self.conv(x)
+        is_unsafe = torch.is_grad_enabled() and is_narrow_strided_1x1(self.conv)
+        x = slice_then_convolve(self.conv, x) if is_unsafe else self.conv(x)
         return x if self.bn is None else self.bn(x)
 
 

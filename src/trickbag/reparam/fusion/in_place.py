@@ -42,6 +42,16 @@ def restore_writes(graph: Graph) -> None:
             node.target, node.kwargs = known.in_place_form
 
 
+def protect_inputs(graph: Graph) -> None:
+    """Write to copies of the inputs, so that they can be used again if the graph gives up halfway."""
+    first_call = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in graph.find_nodes(op="placeholder"):
+        if facts(node).overwritten:
+            users, copy = list(node.users), insert(first_call, torch.clone, (node,), node)
+            for user in users:
+                user.replace_input_with(node, copy)
+
+
 def _remove_writes_to(aliases: list[Node]) -> None:
     """`aliases` are the nodes that share one memory, in order. Nodes compare by their place in the graph."""
     writes = [node for node in aliases if facts(node).writes]

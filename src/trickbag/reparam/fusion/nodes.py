@@ -89,7 +89,7 @@ def apply_step(source: Tensor) -> None:
 
 
 def expect(value: object, expected: object) -> None:
-    """Marks a condition on sizes in the graph, until that becomes a module. Never called."""
+    """Marks a condition on a size or a type in the graph, until that becomes a module. Never called."""
 
 
 def insert(before: Node, target: Callable[..., Any], args: tuple[Any, ...], like: Node, **known: Any) -> Node:
@@ -109,7 +109,7 @@ def set_step(node: Node, step: Affine, source: Node, parts: Iterable[Node]) -> N
     node.op, node.target, node.args, node.kwargs = "call_function", apply_step, (source,), {}
 
 
-def add_check(graph: Graph, value: Node, expected: float, cause: str) -> None:
+def add_check(graph: Graph, value: Node, expected: float | torch.dtype, cause: str) -> None:
     check = graph.call_function(expect, (value, expected))
     set_facts(check, Facts(names=(cause,), has_effect=True))
 

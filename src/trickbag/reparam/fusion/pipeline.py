@@ -12,7 +12,7 @@ from ..errors import ReparamError
 from .affine import is_norm
 from .assembly import assemble
 from .collapsing import collapse, fold_into_readers
-from .in_place import remove_writes, restore_writes
+from .in_place import protect_inputs, remove_writes, restore_writes
 from .matrix_folding import fold_before, fold_beside
 from .modules import SizeSwitch
 from .nodes import expect, facts
@@ -65,6 +65,8 @@ def _fuse(model: nn.Module, inputs: list[Tensor]) -> tuple[nn.Module, FusionRepo
         graph = trace(copy_of(model).eval(), inputs)
     left = _merge(graph)
     conditions = tuple(dict.fromkeys(facts(node).names[0] for node in graph.nodes if node.target is expect))
+    if conditions:
+        protect_inputs(graph)
     module, merges = assemble(graph)
     fused = SizeSwitch(module, reference).eval() if conditions else module
 

@@ -28,7 +28,7 @@ class Left:
 class FusionReport:
     merged: tuple[Merge, ...]
     left: tuple[Left, ...]
-    size_conditions: tuple[str, ...]  # why inputs of some other sizes may run unfused; mostly empty
+    size_conditions: tuple[str, ...]  # why inputs of some other sizes or types may run unfused; mostly empty
     relative_error: float  # against the original, as a share of its largest output
 
     def __str__(self) -> str:
@@ -37,7 +37,7 @@ class FusionReport:
                 f"{len(self.merged)} merged, {len(self.left)} left, relative error {self.relative_error:.1e}",
                 *(f"merged {', '.join(merge.parts)} -> {merge.layer}" for merge in self.merged),
                 *(f"left {', '.join(left.parts)}: {left.reason}" for left in self.left),
-                *(f"other sizes may run unfused: {cause}" for cause in self.size_conditions),
+                *(f"other sizes or types may run unfused: {cause}" for cause in self.size_conditions),
             ]
         )
 

@@ -31,7 +31,8 @@ _VALUE_READS = frozenset({
 })  # fmt: skip
 _SIZE_READS = frozenset({"shape", "size", "__len__", "numel", "nelement", "stride"})
 _RANK_READS = frozenset({"shape", "size", "dim", "ndim", "ndimension"})
-_CASTS = frozenset({"to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda"})
+_CASTS_TO_ONE_TYPE = frozenset({"float", "double", "half", "bfloat16"})
+_CASTS = _CASTS_TO_ONE_TYPE | {"to", "type", "type_as", "cpu", "cuda"}
 _FACTORIES = (torch.empty, torch.ones, torch.rand, torch.randn, torch.zeros)
 _SPLITS = {"unbind": 1, "chunk": 2, "split": 2}  # where each takes its `dim`
 
@@ -183,6 +184,8 @@ class _Tracer(TorchFunctionMode):
         if output is not None and not any(isinstance(leaf, Tensor) for leaf in leaves(output)):
             return output
         if (name in _CASTS or "dropout" in name) and output is args[0] and written is None:
+            if name in _CASTS_TO_ONE_TYPE:  # it does nothing only for as long as the model keeps its type
+                add_check(self.graph, self._anchored("dtype"), self._anchor.dtype, f"{_model_line()} calls {name}()")
             return output
         self._rank_varies |= name == "squeeze"
 

@@ -1,7 +1,11 @@
+import copy
 import json
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -15,10 +19,12 @@ from safetensors.torch import save_file
 import trickbag
 from trickbag import InputError
 from trickbag.deploy import export as export_module
-from trickbag.deploy import int8
+from trickbag.deploy import int8, quantizer
 from trickbag.deploy.equalize import equalize
+from trickbag.deploy.inspection import measure_extremes
 from trickbag.deploy.rounding import round_weights
-from trickbag.deploy.runtime import feed
+from trickbag.deploy.runtime import OnnxModel, feed
+from trickbag.runs.run import Run
 
 
 @pytest.fixture(scope="module")
@@ -76,22 +82,95 @@ def test_int8_is_small_scored_and_cannot_saturate(trained, exported, shapes, tmp
     assert {kernel.dtype for kernel in kernels} == {np.dtype("int8")}
     assert 2 * 255 * max(np.abs(kernel.astype(int)).max() for kernel in kernels) < 2**15
     assert list(tmp_path.iterdir()) == [tmp_path / "small.onnx"]
+    assert tempfile.gettempdir().encode() not in (tmp_path / "small.onnx").read_bytes()
+
+
+def graph_with_weights(text, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> {text}')
+    model.graph.initializer.extend(from_array(values.astype("f"), name) for name, values in weights.items())
+    for node in model.graph.node:
+        node.name = f"makes_{node.output[0]}"
+    return model
+
+
+def outputs_of(model, views):
+    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed(views))[0]
+
+
+def test_int8_neither_ties_close_logits_nor_clips_those_of_a_brighter_image():
+    weight = np.ones((3, 1000)) * np.linspace(1, 2, 1000)
+    text = """head (float[N, 3, 1, 1] images) => (float[N, 1000] logits) {
+        features = Flatten(images)
+        logits = Gemm(features, weight)
+    }"""
+    model = graph_with_weights(text, weight=weight)
+    one_channel_lit = np.eye(3, dtype=np.uint8).reshape(3, 1, 1, 3) * 255
+    attempt, _ = next(int8.int8_attempts(model, lambda _: one_channel_lit))
+    (logits,) = outputs_of(attempt, np.full((1, 1, 1, 3), 255, np.uint8))
+    assert logits == pytest.approx(weight.sum(0), rel=1e-4)
+
+
+def test_a_conv_that_feeds_a_layer_norm_stays_in_float():
+    text = """block (float[N, 3, 2, 2] images) => (float[N, 2, 2, 5] logits) {
+        maps = Conv(images, kernel)
+        pixels = Transpose<perm = [0, 2, 3, 1]>(maps)
+        normal = LayerNormalization(pixels, gain)
+        logits = MatMul(normal, matrix)
+    }"""
+    rng = np.random.default_rng(0)
+    model = graph_with_weights(text, kernel=rng.random((4, 3, 1, 1)), gain=np.ones(4), matrix=rng.random((4, 5)))
+    attempt, _ = next(int8.int8_attempts(model, lambda _: rng.integers(256, size=(4, 2, 2, 3), dtype=np.uint8)))
+    types = {tuple(tensor.dims): to_array(tensor).dtype for tensor in attempt.graph.initializer}
+    assert (types[4, 3, 1, 1], types[4, 5]) == (np.float32, np.int8)
+
+
+def test_a_layer_kept_in_float_has_its_exact_weights():
+    text = """pair (float[N, 3, 4, 4] images) => (float[N, 4, 4, 4] logits) {
+        a = Conv(images, first)
+        b = Sin(a)
+        logits = Conv(b, second)
+    }"""
+    rng = np.random.default_rng(0)
+    model = graph_with_weights(text, first=rng.normal(size=(5, 3, 1, 1)), second=rng.normal(size=(4, 5, 1, 1)))
+    views, exact = rng.integers(256, size=(8, 4, 4, 3), dtype=np.uint8), copy.deepcopy(model.graph.initializer)
+    attempts = list(int8.int8_attempts(model, lambda _: views))
+    assert [float_layers for _, float_layers in attempts] == [0, 0, 1]
+    (kept,) = (t for t in attempts[-1][0].graph.initializer if len(t.dims) == 4 and t.data_type == t.FLOAT)
+    assert any(np.array_equal(to_array(kept), to_array(tensor)) for tensor in exact)
+
+
+def with_changed_weights(run, folder, change):
+    shutil.copytree(run.path, folder)
+    state = weights(run)
+    change(state)
+    save_file(state, folder / "model.safetensors")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def fragile_and_its_graph(trained, tmp_path_factory):
+    """The same function in float, but one stem channel is so large that int8 rounds the others to zero."""
+
+    def change(state):
+        state["conv1.1.bias"][0] += 1e4
+        state["conv1.3.weight"][:, 0] = 0
+
+    folder = with_changed_weights(trained, tmp_path_factory.mktemp("fragile") / "run", change)
+    return folder, export_module.to_onnx(trickbag.load(folder))
 
 
 @pytest.fixture
-def fragile(trained, tmp_path):
-    """The same function in float, but one stem channel is so large that int8 rounds the others to zero."""
-    folder, state = shutil.copytree(trained.path, tmp_path / "fragile"), weights(trained)
-    state["conv1.1.bias"][0] += 1e4
-    state["conv1.3.weight"][:, 0] = 0
-    save_file(state, folder / "model.safetensors")
+def fragile(fragile_and_its_graph, monkeypatch):
+    """Skips the slow conversion."""
+    folder, graph = fragile_and_its_graph
+    monkeypatch.setattr(export_module, "to_onnx", lambda _: copy.deepcopy(graph))
     return folder
 
 
 @pytest.mark.parametrize("equalized", [True, False])
 def test_a_collapse_in_int8_is_repaired(fragile, monkeypatch, equalized):
     if not equalized:
-        monkeypatch.setattr(int8, "equalize", lambda *_: None)
+        monkeypatch.setattr(quantizer, "equalize", lambda *_: None)
     result = trickbag.export(fragile, int8=True)
     assert result["top1"] >= result["top1_source"] - 1 > 60
     assert result["float_layers"] in ([0] if equalized else [1, 2, 4])
@@ -103,21 +182,18 @@ def test_equalising_keeps_the_function_and_evens_out_a_quiet_channel(groups):
     first, second = rng.uniform(0.5, 1, (4, 3, 1, 1)), rng.uniform(0.5, 1, (4, 4 // groups, 3, 3))
     first[0] /= 100
     second[: 4 // groups, 0] *= 100
-    model = onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["": 18]>
-        chain (float[N, 3, 5, 5] images) => (float[N, 4, 3, 3] logits) {{
-            a = Conv(images, first)
-            b = Relu(a)
-            logits = Conv<group = {groups}>(b, second)
-        }}""")
-    model.graph.initializer.extend(from_array(w.astype("f"), n) for n, w in {"first": first, "second": second}.items())
+    text = f"""chain (float[N, 3, 5, 5] images) => (float[N, 4, 3, 3] logits) {{
+        a = Conv(images, first)
+        b = Relu(a)
+        logits = Conv<group = {groups}>(b, second)
+    }}"""
+    model = graph_with_weights(text, first=first, second=second)
     views = rng.integers(256, size=(6, 5, 5, 3), dtype=np.uint8)
-
-    def outputs():
-        return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed(views))[0]
-
-    before = outputs()
-    equalize(model, views)
-    assert outputs() == pytest.approx(before, rel=1e-5)
+    before, extremes = outputs_of(model, views), measure_extremes(model, ["a", "b"], views)
+    equalize(model.graph, extremes)
+    for name, measured in measure_extremes(model, ["a", "b"], views).items():
+        assert extremes[name] == pytest.approx(measured, rel=1e-5)
+    assert outputs_of(model, views) == pytest.approx(before, rel=1e-5)
     assert [np.ptp(np.log(to_array(kernel))) < np.log(4) for kernel in model.graph.initializer] == [True, True]
 
 
@@ -133,13 +209,85 @@ def test_careful_rounding_stays_on_the_grid_and_beats_plain_rounding_on_related_
 
 
 def test_a_collapse_beyond_repair_writes_nothing(fragile, monkeypatch):
-    monkeypatch.setattr(int8, "equalize", lambda *_: None)
+    monkeypatch.setattr(quantizer, "equalize", lambda *_: None)
     attempts = export_module.int8_attempts
     monkeypatch.setattr(export_module, "int8_attempts", lambda *arguments: [next(attempts(*arguments))])
     before = set(fragile.iterdir())
     with pytest.raises(InputError, match="nothing was written"):
         trickbag.export(fragile, int8=True)
     assert set(fragile.iterdir()) == before
+
+
+@pytest.fixture
+def forwarded(monkeypatch):
+    """How many images the run and each written file are given."""
+    counts = {}
+
+    def counting(forward):
+        def counted(model, views):
+            counts[model] = counts.get(model, 0) + len(views)
+            return forward(model, views)
+
+        return counted
+
+    for kind in (Run, OnnxModel):
+        monkeypatch.setattr(kind, "forward", counting(kind.forward))
+    return counts
+
+
+@pytest.fixture
+def converted(exported, monkeypatch):
+    """Skips the slow conversion of `trained`."""
+    monkeypatch.setattr(export_module, "to_onnx", lambda _: onnx.load(exported["path"]))
+
+
+@pytest.mark.usefixtures("converted")
+@pytest.mark.parametrize("change", ["nothing", "weights", "picture"])
+def test_the_run_is_scored_again_only_if_it_or_its_images_changed(trained, shapes, tmp_path, forwarded, change):
+    folder, data, expected = trained.path, shutil.copytree(shapes, tmp_path / "data"), 100
+    if change == "weights":
+        folder = with_changed_weights(trained, tmp_path / "run", lambda state: state["fc.bias"][0].add_(1e3))
+        expected = 100 / 3
+    elif change == "picture":
+        shutil.copy(min((data / "train/red").iterdir()), min((data / "val/blue").iterdir()))
+        expected = 100 * 17 / 18
+    result = trickbag.export(folder, out=tmp_path / "model.onnx", int8=True, data=data)
+    assert result["top1_source"] == pytest.approx(expected)
+    assert sum(count for model, count in forwarded.items() if isinstance(model, Run)) == 18 * (change != "nothing")
+
+
+def test_a_sample_of_a_large_set_shows_a_collapse_and_the_whole_set_scores_the_file(fragile, forwarded, monkeypatch):
+    monkeypatch.setattr(quantizer, "equalize", lambda *_: None)
+    monkeypatch.setattr(export_module, "_SCREENING_IMAGES", 3)
+    assert trickbag.export(fragile, int8=True)["images"] == 18
+    first, *_, last = (count for model, count in forwarded.items() if isinstance(model, OnnxModel))
+    assert (first, last) == (3, 3 + 18)
+
+
+@pytest.mark.usefixtures("converted")
+def test_a_float_file_that_differs_from_the_run_is_refused(trained, tmp_path):
+    folder = with_changed_weights(trained, tmp_path / "run", lambda state: state["fc.bias"][0].add_(1))
+    with pytest.raises(InputError, match="does not reproduce"):
+        trickbag.export(folder, out=tmp_path / "model.onnx")
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+@pytest.mark.usefixtures("converted")
+@pytest.mark.parametrize("options", [[], ["--int8"]])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("out", ["earlier.onnx", "new/folder/model.onnx"])
+def test_an_interrupted_export_changes_nothing(shell, trained, exported, tmp_path, monkeypatch, options, number, out):
+    earlier = Path(shutil.copy(exported["path"], tmp_path / "earlier.onnx"))
+    monkeypatch.setattr(OnnxModel, "forward", lambda *_: signal.raise_signal(number))
+    assert shell("export", trained.path, "--out", tmp_path / out, *options)[0] == 128 + number
+    assert list(tmp_path.iterdir()) == [earlier]
+    assert earlier.read_bytes() == Path(exported["path"]).read_bytes()
+
+
+def test_a_network_too_large_for_one_file_is_refused_at_once(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx.checker, "MAXIMUM_PROTOBUF", 1000)
+    with pytest.raises(InputError, match="one ONNX file holds 2 GB"):
+        trickbag.export(trained, out=tmp_path / "model.onnx")
 
 
 def test_moved_data_is_asked_for(train, tmp_path):

@@ -3,6 +3,10 @@
 A fused identity branch makes one weight of each filter many times larger than the rest, which get few levels.
 """
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import onnx
 import torch
@@ -11,37 +15,48 @@ from onnx.numpy_helper import from_array, to_array
 from torch import Tensor
 from torch.nn import functional as F
 
-from .equalize import inner_values
+from .inspection import constants, inner_values
 
 _LEVELS = 64  # On each side of zero, as ONNX Runtime has them with its reduced range.
 _DAMPING = 0.01
-_MOST_PATCHES = 8192
+_ENOUGH_PATCHES = 8192
+_FEWEST_IMAGES = 16
 _MOST_WEIGHTS_A_FILTER = 5000
 _BLOCK = 128
 
 
-def round_carefully(model: onnx.ModelProto, views: np.ndarray) -> None:
-    """Put the weights on the grid that the quantiser will use. They stay floats."""
-    tensors = {tensor.name: tensor for tensor in model.graph.initializer}
-    convs = []
-    for node in model.graph.node:
-        settings = {attribute.name: get_attribute_value(attribute) for attribute in node.attribute}
-        if node.op_type == "Conv" and node.input[1] in tensors and settings.get("group", 1) == 1:
-            _, *shape = tensors[node.input[1]].dims
-            if len(shape) == 3 and np.prod(shape) <= _MOST_WEIGHTS_A_FILTER:
-                convs.append((node, shape[1:], settings))
-
+def round_carefully(
+    model: onnx.ModelProto, layers: Sequence[onnx.NodeProto], views: np.ndarray
+) -> dict[str, onnx.TensorProto]:
+    """The weights of the ungrouped convs, by name, on the grid that the quantiser will use. They stay floats."""
+    tensors = constants(model.graph)
+    convs = [node for node in layers if _can_be_rounded(node, tensors[node.input[1]].dims[1:])]
+    if not convs:
+        return {}
     inputs: list[list[np.ndarray]] = [[] for _ in convs]
-    for values in inner_values(model, [node.input[0] for node, _, _ in convs], views):
-        for kept, value, (_, _, settings) in zip(inputs, values, convs, strict=True):
-            if len(kept) < 16 or len(kept) * value[0, 0].size / np.prod(settings.get("strides", 1)) < _MOST_PATCHES:
+    for values in inner_values(model, [conv.input[0] for conv in convs], views):
+        for conv, kept, value in zip(convs, inputs, values, strict=True):
+            patches = len(kept) * value[0, 0].size / np.prod(_setting(conv, "strides", 1))
+            if len(kept) < _FEWEST_IMAGES or patches < _ENOUGH_PATCHES:
                 kept.append(value)
-    for kept, (node, kernel, settings) in zip(inputs, convs, strict=True):
-        window = settings.get("dilations", 1), settings.get("pads", [0, 0])[:2], settings.get("strides", 1)
-        patches = F.unfold(torch.from_numpy(np.concatenate(kept)), kernel, *window).mT.flatten(0, 1)
-        weight = torch.tensor(to_array(tensors[node.input[1]]))
-        rounded = round_weights(weight.flatten(1), patches.T @ patches).view_as(weight)
-        tensors[node.input[1]].CopyFrom(from_array(rounded.numpy(), node.input[1]))
+
+    rounded = {}
+    for conv, kept in zip(convs, inputs, strict=True):
+        name = conv.input[1]
+        weight, maps = torch.tensor(to_array(tensors[name])), torch.from_numpy(np.concatenate(kept))
+        window = _setting(conv, "dilations", 1), _setting(conv, "pads", [0, 0])[:2], _setting(conv, "strides", 1)
+        rows = F.unfold(maps, weight.shape[2:], *window).mT.flatten(0, 1)
+        rounded[name] = from_array(round_weights(weight.flatten(1), rows.T @ rows).view_as(weight).numpy(), name)
+    return rounded
+
+
+def _can_be_rounded(layer: onnx.NodeProto, filter_shape: Sequence[int]) -> bool:
+    is_plain_conv = layer.op_type == "Conv" and len(filter_shape) == 3 and _setting(layer, "group", 1) == 1
+    return is_plain_conv and math.prod(filter_shape) <= _MOST_WEIGHTS_A_FILTER
+
+
+def _setting(node: onnx.NodeProto, name: str, default: Any) -> Any:
+    return next((get_attribute_value(each) for each in node.attribute if each.name == name), default)
 
 
 def round_weights(weight: Tensor, gram: Tensor) -> Tensor:

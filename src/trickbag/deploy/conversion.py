@@ -28,20 +28,25 @@ _OUTPUTS = {
 class _WithPreprocessing(nn.Module):
     def __init__(self, run: Run, network: nn.Module) -> None:
         super().__init__()
-        self.normalize, self.network, self.temperature = (
-            Normalize(run.blueprint),
-            network,
-            run.card.temperature,
-        )
+        self.normalize, self.network, self.temperature = Normalize(run.blueprint), network, run.card.temperature
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(self.normalize(images)) / self.temperature
 
 
-def to_onnx(run: Run, network: nn.Module) -> onnx.ModelProto:
+def refuse_too_large(run: Run) -> None:
+    size = sum(tensor.nbytes for tensor in run.model.parameters())
+    if size > onnx.checker.MAXIMUM_PROTOBUF:
+        raise InputError(
+            f"{run.blueprint.name} has {size / 1e9:.1f} GB of weights, and one ONNX file holds 2 GB. "
+            "Train a smaller network, with this run as its --teacher."
+        )
+
+
+def to_onnx(run: Run) -> onnx.ModelProto:
     """From float (batch, 3, height, width) between 0 and 1 to what `Run.forward` gives."""
     (output, meaning), size, detects = _OUTPUTS[run.card.task], run.card.preprocess.size, run.card.task == "detect"
-    network = FixedDetector(network, size) if detects else network
+    network = FixedDetector(run.fused(), size) if detects else run.fused()
     example = torch.zeros(1 if detects else 2, 3, *size)  # An axis of size 1 is fixed.
     try:
         with quietly():

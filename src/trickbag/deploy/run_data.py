@@ -1,0 +1,83 @@
+"""The images that a run was trained and validated on, and any model's score on them."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..data.dataset import Split, read_split, report_unreadable
+from ..data.index import Index, Sample
+from ..data.layouts import read_index
+from ..errors import InputError
+from ..randomness import stream
+from ..runs.evaluation import refuse_unknown_classes
+from ..runs.folder import METRICS, WEIGHTS
+from ..runs.judges import judge_for
+from ..runs.predictor import Predictor
+from ..runs.run import Run
+
+COMPARED_IMAGES = 32
+
+
+class Scored(NamedTuple):
+    scores: dict[str, Any]
+    first_outputs: np.ndarray  # Of boxes only the mean score, as near ties may change places.
+
+
+class RunData:
+    def __init__(self, run: Run, moved_to: str | os.PathLike[str] | None) -> None:
+        """Boxes and masks are read again. A classifier's labels are in the run folder."""
+        self._run, root = run, Path(run.split["root"])
+        if moved_to or (run.card.task != "classify" and root.is_dir()):
+            self._index = read_index(moved_to or root, run.card.task, run.card.legend)
+        else:
+            self._index = Index(root, root.name, [], run.classes, {})
+        self.val = self._read("val", list(run.split["val"]))
+        self._judge = judge_for(run.card, self._index)
+        self.metric = self._judge.metric
+
+    def training_views(self, at_most: int) -> np.ndarray:
+        names = list(self._run.split["train"])
+        chosen = [names[place] for place in stream(0, "calibration").permutation(len(names))[:at_most]]
+        return np.stack(list(self._read("train", chosen).views()))
+
+    def some_val(self, at_most: int) -> Split:
+        return self.val.where(stream(0, "screening").permutation(len(self.val)) < at_most)
+
+    def score(self, model: Predictor, images: Split) -> Scored:
+        title = "Scoring the run" if model is self._run else "Scoring the file"
+        findings: list[Any] = []
+        first: list[Any] = []
+        for output, sample in zip(model.outputs(images.views(), len(images), title), images.samples, strict=True):
+            findings.append(self._judge.finding(output, sample))
+            if len(first) < COMPARED_IMAGES:
+                first.append(output[:, 4].mean() if model.card.task == "detect" else output)
+        return Scored(self._judge.scores(findings), np.array(first))
+
+    def recorded_scores(self) -> dict[str, Any] | None:
+        """The scores from the end of training, unless the weights, the pictures or the labels may have changed."""
+        run = self._run
+        if run.card.task != "classify" or not (run.path / METRICS).exists():
+            return None
+        if (run.path / WEIGHTS).stat().st_mtime_ns > (run.path / METRICS).stat().st_mtime_ns:
+            return None
+        are_same_pictures = run.seen.validated.count(self.val.digests) == len(self.val) == run.metrics["images"]
+        return run.metrics if are_same_pictures else None
+
+    def _read(self, split: str, names: list[str]) -> Split:
+        run, index = self._run, self._index
+        if run.card.task == "classify":
+            samples = [Sample(os.fspath(index.root / name), run.split[split][name]) for name in names]
+        else:
+            by_name = {index.relative(sample): sample for sample in index.samples}
+            samples = [by_name[name] for name in names if name in by_name]
+        refuse_unknown_classes(run, samples)
+        found = read_split(samples, run.card.preprocess, None, f"Caching {split} images")
+        if not len(found):
+            raise InputError(
+                f"The run's {split} images are no longer in {index.root}, and export needs them. "
+                "Say where they are with --data."
+            )
+        report_unreadable(list(found.store.unreadable.values()))
+        return found

@@ -1,8 +1,10 @@
 import gc
 
 import pytest
+import torch
 
 import trickbag
+from trickbag import InputError
 
 
 @pytest.mark.parametrize("was_enabled", [True, False])
@@ -13,3 +15,50 @@ def test_the_garbage_collector_is_left_as_it_was(trained, was_enabled):
         assert gc.isenabled() == was_enabled
     finally:
         gc.enable()
+
+
+def test_predict_takes_a_folder_or_an_open_model(trained, shapes):
+    image = shapes / "val/red/0.png"
+    labels = [trickbag.predict(model, image)[0]["label"] for model in (trained, trained.path, str(trained.path))]
+    assert labels == ["red"] * 3
+
+
+def test_a_device_is_not_ignored_for_an_open_model(trained, shapes):
+    with pytest.raises(InputError, match="no cuda:99 device"):
+        trickbag.evaluate(trained, shapes, device="cuda:99")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"data": torch.utils.data.TensorDataset()}, "folder of images or a CSV file, not a TensorDataset"),
+        ({"data": None}, "not a NoneType"),
+        ({"recipe": {"lr": 0.1}}, "TOML recipe or a run, not a dict"),
+        ({"out": ""}, "The path is empty"),
+        ({"learning_rate": 0.1}, r"Did you mean lr\?"),
+        (
+            {"model": torch.nn.Sequential(*[torch.nn.ReLU()] * 99)},
+            r"(?s)^--model must be a name or a path, not .{,40}$",
+        ),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_explained(shapes, arguments, message):
+    with pytest.raises(InputError, match=message):
+        trickbag.train(**{"data": shapes} | arguments)
+
+
+def test_a_mistyped_function_gets_a_suggestion():
+    with pytest.raises(AttributeError, match="Did you mean evaluate"):
+        trickbag.eval  # noqa: B018
+
+
+def test_a_run_stands_for_its_folder(trained, train):
+    assert trickbag.resume(trained).metrics["top1"] == trained.metrics["top1"]
+    student = train(model=trained, pretrained=None, teacher=trained)
+    assert student.recipe.model == student.recipe.teacher == str(trained.path)
+    assert train(recipe=student, model=None, pretrained=None).recipe == student.recipe
+
+
+def test_check_can_be_told_the_task(shapes):
+    with pytest.raises(InputError, match="has no boxes"):
+        trickbag.check(shapes, task="detect")

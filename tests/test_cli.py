@@ -1,11 +1,17 @@
+import io
 import json
 import os
+import shlex
 import socket
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 from pictures import make_classes
+
+from trickbag.arguments import parse
+from trickbag.cli import main
 
 QUICK = ["--no-pretrained", "--size", "16", "--epochs", "4"]
 
@@ -34,7 +40,38 @@ def test_the_summary_has_the_score_its_interval_and_the_next_command(shell, shap
     _, out, err = shell("train", shapes, "--out", tmp_path / "my run", *QUICK)
     assert "top-1 on 18 images (95% interval" in out
     assert f"trickbag predict '{tmp_path / 'my run'}'" in out
+    assert f"Report: '{tmp_path / 'my run' / 'report.html'}'" in out
+    assert (tmp_path / "my run" / "report.html").exists()
     assert "--schedule cosine" in err
+
+
+def test_a_studys_next_command_can_be_pasted(shell, shapes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    _, out, _ = shell("ablate", shapes, *QUICK, "--epochs=1", "--model=sprint16", "--tricks=flip", "--seeds=2")
+    assert shell(*shlex.split(out.splitlines()[-1])[2:])[0] == 0
+
+
+@pytest.mark.parametrize("command", ["train RUN", "check RUN", "eval DATA RUN"])
+def test_a_run_is_not_taken_for_data(shell, trained, shapes, command):
+    status, _, err = shell(*({"RUN": trained.path, "DATA": shapes}.get(word, word) for word in command.split()))
+    assert status == 2
+    assert "is a trained model, where the data belongs" in err
+
+
+def test_a_mistyped_run_gets_a_suggestion(shell, trained):
+    assert f"Did you mean {trained.path}?" in shell("export", f"{trained.path}n")[2]
+
+
+def test_options_may_stand_between_paths():
+    assert parse(["predict", "run", "a.jpg", "--json", "b.jpg"])[1]["images"] == ["a.jpg", "b.jpg"]
+
+
+@pytest.mark.parametrize("command", ["check", "train", "ablate", "resume", "eval", "predict", "export", "cache"])
+def test_the_examples_in_the_help_are_valid(capsys, command):
+    with pytest.raises(SystemExit, match="0"):
+        parse(["help", command])
+    examples = capsys.readouterr().out.partition("examples:\n")[2].splitlines()
+    assert {parse(example.split()[1:])[0] for example in examples} == {command}
 
 
 @pytest.mark.parametrize(
@@ -60,6 +97,21 @@ def test_the_summary_has_the_score_its_interval_and_the_next_command(shell, shap
         ("eval missing two", "does not exist"),
         ("predict two two", "not a run folder"),
         ("export two", "not a run folder"),
+        ("train two --learning-rate 0.1", "Did you mean --lr?"),
+        ("train two --label_smoothing=0.1", "Did you mean --label-smoothing?"),
+        ("train two --no-pretrain", "Did you mean --no-pretrained"),
+        ("train two -o run", "Did you mean --out?"),
+        ("train two --flip false", "Write --flip or --no-flip"),
+        ("train --ema True two", "Write --ema or --no-ema"),
+        ("train --data two", "by its place, as in `trickbag train DATA"),
+        ("train two one", "one is one argument too many for `trickbag train DATA"),
+        ("--json train two", "command comes first"),
+        ("train ~no-such-user/two", "unknown user"),
+        ("train two --out ~no-such-user", "unknown user"),
+        ("train two --recipe ~no-such-user", "unknown user"),
+        ("train two --teacher ~no-such-user", "--teacher must be"),
+        ("train two --recipe one", "not a TOML file, a run"),
+        ("predict two/red/0.png two", "Give first what `trickbag train`"),
     ],
 )
 def test_bad_input_gets_status_2_and_one_plain_message(shell, tmp_path, monkeypatch, arguments, message):
@@ -78,6 +130,28 @@ def test_class_names_stay_text_in_the_terminal(shell, train, tmp_path):
     _, out, _ = shell("predict", train(data).path, data)
     assert r"[red]a\x1b[2J" in out
     assert "\x1b" not in out
+
+
+def test_a_name_keeps_to_its_column_in_any_encoding(train, tmp_path, monkeypatch):
+    data = make_classes(tmp_path / "data", {"猫\tcat": 5, "犬\tdog": 5})
+    run = train(data)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    assert main(["predict", str(run.path), str(data)]) == 0
+    assert [line.count(b"\t") for line in written.getvalue().splitlines()] == [2] * 10
+    assert rb"\u732b\tcat" in written.getvalue()
+
+
+def test_a_reader_that_has_gone_is_no_error():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([sys.executable, "-m", "trickbag", "cache"], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_a_broken_connection_during_the_work_is_an_error(shell, monkeypatch):
+    monkeypatch.setattr("trickbag.api.check", Mock(side_effect=BrokenPipeError(32, "Broken pipe")))
+    assert shell("check", "photos")[0] == 2
 
 
 def test_help_imports_nothing_heavy():
@@ -112,5 +186,5 @@ def test_the_demo_needs_no_download(shell, tmp_path):
 
 
 def test_what_native_code_prints_stays_out_of_the_json(shell, monkeypatch):
-    monkeypatch.setattr("trickbag.api.check", lambda data: os.write(1, b"[Gloo] connected") and {"images": 1})
+    monkeypatch.setattr("trickbag.api.check", lambda data, **_: os.write(1, b"[Gloo] connected") and {"images": 1})
     assert shell("check", "photos", "--json") == (0, '{"images": 1}\n', "[Gloo] connected")

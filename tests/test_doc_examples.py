@@ -14,7 +14,8 @@ from torch.distributed.run import get_args_parser
 
 import trickbag
 from trickbag.ablation.questions import Questions
-from trickbag.cli import _parse, main
+from trickbag.arguments import parse
+from trickbag.cli import main
 from trickbag.data.layouts import read_index
 from trickbag.recipe import Choices
 
@@ -100,7 +101,7 @@ def run_line(line):
             case ["torchrun", *arguments]:
                 launch = get_args_parser().parse_args(arguments)
                 assert (launch.module, launch.training_script) == (True, "trickbag")
-                given = _parse(launch.training_script_args)
+                _, given = parse(launch.training_script_args)
                 shutil.rmtree(given["out"], ignore_errors=True)  # These examples are alternatives.
                 assert main(launch.training_script_args) == 0, line
             case ["make", target]:
@@ -109,7 +110,7 @@ def run_line(line):
                 source = (ROOT / script).read_text(encoding="utf-8")
                 assert all(f'"{word}"' in source for word in arguments if word.startswith("--")), line
             case _:
-                assert words[:1] in ([], ["pip"]), f"No test knows how to run: {line}"
+                assert words[:1] in ([], ["pip"], ["source"]), f"No test knows how to run: {line}"
 
 
 def run_example(language, text, names):

@@ -3,11 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import InputError, TrainingDiverged
+from .errors import InputError, TrainingDiverged, did_you_mean
 
 if TYPE_CHECKING:
     from . import tricks
-    from .api import ablate, check, evaluate, export, load, resume, train
+    from .api import ablate, check, evaluate, export, load, predict, resume, train
     from .models import create_model
     from .recipe import Recipe
     from .reparam import expand, fuse
@@ -27,6 +27,7 @@ __all__ = [
     "export",
     "fuse",
     "load",
+    "predict",
     "resume",
     "train",
     "tricks",
@@ -44,7 +45,7 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
-        raise AttributeError(f"module 'trickbag' has no attribute {name!r}")
+        raise AttributeError(f"module 'trickbag' has no attribute {name!r}.{did_you_mean(name, __all__)}")
     if name == "tricks":
         return import_module(".tricks", __name__)
     return getattr(import_module(f".{_HOMES.get(name, 'api')}", __name__), name)

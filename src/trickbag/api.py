@@ -17,12 +17,13 @@ from .data.annotations import Legend
 from .data.dataset import training_classes
 from .data.index import Index
 from .data.layouts import DEMO, is_folder, read_index
-from .errors import InputError
+from .data.preprocess import Source
+from .errors import InputError, user_path
 from .recipe import Choices, flag
 from .recipe.options import MAY_CHANGE, parse_option
 from .runs.claim import claiming, holding, is_unfinished, remove_checkpoint
 from .runs.evaluation import score
-from .runs.folder import METRICS
+from .runs.folder import CONFIG, METRICS, RECIPE, REQUEST, STUDY, WEIGHTS
 from .runs.predictor import Predictor
 from .runs.request import Request
 from .team import Team, is_under_torchrun, joining_team
@@ -30,7 +31,7 @@ from .team import Team, is_under_torchrun, joining_team
 if TYPE_CHECKING:
     from .runs.run import Run
 
-StrPath = str | os.PathLike[str]
+StrPath = str | os.PathLike[str]  # An open run or export is one too.
 _DEMO_EPOCHS = 6.0  # A first look should be short.
 
 
@@ -41,14 +42,7 @@ def train(data: StrPath, *, out: StrPath | None = None, recipe: StrPath | None =
     If `out` holds an unfinished run with the same options and data, it is resumed.
     """
     started = time.monotonic()
-    choices = Choices(options, recipe)
-    request = Request.of(_whereabouts(data), choices)
-    with joining_team() as team, ExitStack() as held:
-        index = _read_for_training(data, request)
-        # torchrun restarts a failed run with the same command, which must find its folder again.
-        claim = claiming(out, index.name, index.root, request, carries_on=is_under_torchrun())
-        folder = team.from_leader(lambda: held.enter_context(claim))
-        return _carry_out(request, index, folder, started, team)
+    return _begin(data, Request.of(_whereabouts(data), Choices(options, recipe)), out, started)
 
 
 def resume(run: StrPath, *, data: StrPath | None = None, **options: Any) -> Any:
@@ -57,7 +51,7 @@ def resume(run: StrPath, *, data: StrPath | None = None, **options: Any) -> Any:
 
     `data` says where its data is now, if it has moved. `options` are `device`, `accumulate` and `checkpoint_every`.
     """
-    started, folder = time.monotonic(), Path(run).expanduser()
+    started, folder = time.monotonic(), user_path(run, "a run folder")
     changes = Choices(options).options
     with joining_team() as team, ExitStack() as held:
         request = team.from_leader(lambda: _reopen(folder, held))
@@ -98,58 +92,65 @@ def ablate(
     choices = Choices(options, recipe or (LADDERS[questions.ladder].preset if questions.ladder else None))
     request = Request.of(_whereabouts(data), choices, **asdict(questions))
     questions.base(request)  # Refuses options that contradict the questions.
-    with joining_team() as team, ExitStack() as held:
-        index = _read_for_training(data, request)
-        claim = claiming(out, f"{index.name}-study", index.root, request, carries_on=True)
-        return _carry_out(request, index, team.from_leader(lambda: held.enter_context(claim)), started, team)
+    return _begin(data, request, out, started)
 
 
-def check(data: StrPath) -> dict[str, Any]:
+def check(data: StrPath, *, task: str | None = None) -> dict[str, Any]:
     """Find unreadable files, duplicates, leaks between splits and pictures under two labels. It changes nothing."""
-    return check_index(read_index(data))
+    _check_is_data(data)
+    return check_index(read_index(data, task and parse_option("task", task)))
 
 
 def load(model: StrPath, *, device: str = "auto") -> Predictor:
-    """Open a run folder or an exported .onnx file."""
-    path, device = Path(model).expanduser(), parse_option("device", device)
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Give a run folder or an exported .onnx file.")
-    if path.suffix.lower() == ".onnx" and path.is_file():
+    """Open a run folder or an exported .onnx file. A model that is open already stays so, unless `device` is given."""
+    device = parse_option("device", device)
+    if isinstance(model, Predictor) and device == "auto":
+        return model
+    path = _model_path(model)
+    if path.is_file():
         from .deploy.runtime import OnnxModel
 
         return OnnxModel(path, device)
-    if not path.is_dir():
-        raise InputError(f"{path} is neither a run folder nor an .onnx file. Give the run's folder.")
     with _importing():
         from .runs.run import Run
 
     return Run.open(path, device)
 
 
-def evaluate(
-    model: StrPath | Predictor, data: StrPath, *, split: str | None = None, device: str = "auto"
-) -> dict[str, Any]:
+def predict(
+    model: StrPath,
+    images: Source | Iterable[Source],
+    *,
+    out: StrPath | None = None,
+    draw: bool = False,
+    min_score: float | None = None,
+    device: str = "auto",
+) -> list[dict[str, Any]]:
+    """Label paths, folders, PIL images or arrays; see `Run.predict`. To call it often, `load` the model once."""
+    return load(model, device=device).predict(images, out=out, draw=draw, min_score=min_score)
+
+
+def evaluate(model: StrPath, data: StrPath, *, split: str | None = None, device: str = "auto") -> dict[str, Any]:
     """Score a model: on the validation split if the data has one or is the run's own, else on every image."""
     started = time.monotonic()
-    if data != DEMO:
-        is_folder(data)  # Refuses a wrong path before the model is loaded, which says how the data is to be read.
-    predictor = model if isinstance(model, Predictor) else load(model, device=device)
+    _check_is_data(data)
+    predictor = load(model, device=device)
     index = _read(data, predictor.card.task, predictor.card.legend)
     return score(predictor, index, split) | {"seconds": round(time.monotonic() - started, 2)}
 
 
 def export(
-    run: "StrPath | Run", *, out: StrPath | None = None, int8: bool = False, data: StrPath | None = None
+    run: StrPath, *, out: StrPath | None = None, int8: bool = False, data: StrPath | None = None
 ) -> dict[str, Any]:
     """Fuse a run and write it as one ONNX file, scored on the run's validation images.
 
     `data` says where the run's data is now, if it has moved.
     """
-    folder = run.path if isinstance(run, Predictor) else Path(run).expanduser()
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a run folder. Give a folder that `trickbag train` wrote.")
-    target = Path(out).expanduser() if out else folder / ("model.int8.onnx" if int8 else "model.onnx")
-    if target.suffix.lower() != ".onnx":
+    folder = _model_path(run)
+    if folder.is_file():
+        raise InputError(f"{folder} is an export already. Give the run folder that it came from.")
+    target = user_path(out, "an .onnx file") if out else folder / ("model.int8.onnx" if int8 else "model.onnx")
+    if not _is_onnx(target):
         raise InputError(f"--out must be a file name that ends in .onnx, not {target}.")
     if target.exists():
         try:
@@ -161,6 +162,29 @@ def export(
         from .runs.run import Run
 
     return export_run(Run.open(folder), target, int8, data)
+
+
+def _model_path(model: StrPath) -> Path:
+    """An .onnx file, or the folder of a run or a study in any state."""
+    wanted = "a run folder or an .onnx file"
+    path = user_path(model, wanted)
+    if not (_holds(path, CONFIG, REQUEST, STUDY) if is_folder(path) else _is_onnx(path)):
+        raise InputError(f"{path} is not {wanted}. Give first what `trickbag train` or `trickbag export` wrote.")
+    return path
+
+
+def _check_is_data(data: StrPath) -> None:
+    path = user_path(data, "a folder of images or a CSV file")
+    if data != DEMO and (_holds(path, RECIPE) and _holds(path, WEIGHTS) if is_folder(data) else _is_onnx(path)):
+        raise InputError(f"{path} is a trained model, where the data belongs. --help shows the order of arguments.")
+
+
+def _holds(folder: Path, *any_of: str) -> bool:
+    return any((folder / name).is_file() for name in any_of)
+
+
+def _is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
 
 
 @contextmanager
@@ -190,7 +214,18 @@ def _read_for_training(data: StrPath, request: Request) -> Index:
 
 
 def _whereabouts(data: StrPath) -> str:
+    _check_is_data(data)
     return DEMO if data == DEMO else str(Path(data).expanduser().absolute())
+
+
+def _begin(data: StrPath, request: Request, out: StrPath | None, started: float) -> Any:
+    out = None if out is None else user_path(out, "a new folder")
+    with joining_team() as team, ExitStack() as held:
+        index = _read_for_training(data, request)
+        name = f"{index.name}-study" if request.study else index.name
+        # torchrun restarts a failed run with the same command, which must find its folder again.
+        claim = claiming(out, name, index.root, request, carries_on=bool(request.study) or is_under_torchrun())
+        return _carry_out(request, index, team.from_leader(lambda: held.enter_context(claim)), started, team)
 
 
 def _carry_out(request: Request, index: Index, folder: Path, started: float, team: Team) -> Any:

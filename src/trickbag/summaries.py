@@ -1,17 +1,20 @@
 """Each command's result, for people."""
 
 import shlex
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from .audit import describe
 from .console import duration, printable
 
 
-def summarize(command: str, result: Any) -> str:
+def summarize(command: str, result: Any, data: str | None = None) -> str:
+    study = partial(_ablate, data=data or "DATA")
     writers: dict[str, Any] = {
         "train": _train,
-        "resume": _ablate if "effects" in result else _train,
-        "ablate": _ablate,
+        "resume": study if "effects" in result else _train,
+        "ablate": study,
         "check": describe,
         "cache": _cache,
         "eval": _eval,
@@ -41,11 +44,12 @@ def _train(result: dict[str, Any]) -> list[str]:
         _score("Validation", result),
         *([_score("Test", result, "test_")] if "test_images" in result else []),
         f"Saved {run} after {duration(result['seconds'])}.",
+        f"Report: {shlex.quote(str(Path(result['run'], 'report.html')))}",
         f"Next: trickbag predict {run} IMAGE_OR_FOLDER",
     ]
 
 
-def _ablate(result: dict[str, Any]) -> list[str]:
+def _ablate(result: dict[str, Any], data: str) -> list[str]:
     effects = result["effects"] if result["ladder"] else sorted(result["effects"], key=lambda effect: -effect["delta"])
     width = max(len(effect["name"]) for effect in effects)
     lines = [f"{'':{width}}  change  {result['confidence']}% interval (all)   time  verdict"]
@@ -64,7 +68,7 @@ def _ablate(result: dict[str, Any]) -> list[str]:
         *lines,
         f"Best: {' '.join(best['changes']) or 'the base recipe'}. On fresh seeds it scores {best['score']:.2f}%{test}.",
         f"Wrote {shlex.quote(result['report'])} after {duration(result['seconds'])}.",
-        f"Next: trickbag train DATA --recipe {shlex.quote(result['recipe'])}",
+        f"Next: trickbag train {shlex.quote(data)} --recipe {shlex.quote(result['recipe'])}",
     ]
 
 
@@ -93,7 +97,8 @@ def _export(result: dict[str, Any]) -> list[str]:
 
 
 def _predict(result: list[dict[str, Any]]) -> list[str]:
-    return ["\t".join([row["path"], *cells]) for row in result for cells in _answers(row)]
+    rows = ([row["path"], *cells] for row in result for cells in _answers(row))
+    return ["\t".join(cell.replace("\t", r"\t") for cell in cells) for cells in rows]
 
 
 def _answers(row: dict[str, Any]) -> list[list[str]]:

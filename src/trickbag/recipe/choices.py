@@ -2,10 +2,9 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from ..errors import InputError, did_you_mean
+from ..errors import InputError, did_you_mean, user_path
 from .files import read_recipe
 from .options import OPTIONS, Recipe, parse_option, spell
 from .presets import PRESETS
@@ -78,13 +77,14 @@ class Choices:
 
 def _open(recipe: str | os.PathLike[str] | None) -> tuple[str, dict[str, Any]]:
     """A preset's name, and a file's values."""
-    name = "auto" if recipe is None else os.fspath(recipe)
+    path = user_path("auto" if recipe is None else recipe, "a TOML recipe or a run")
+    name = os.fspath(recipe or "auto")
     if name.lower() in PRESETS:
         return name.lower(), {}
-    path = Path(name).expanduser()
-    path = path / "recipe.toml" if path.is_dir() else path
-    if not path.is_file():
-        raise InputError(
-            f"The recipe {name} is neither a TOML file nor one of {', '.join(PRESETS)}." + did_you_mean(name, PRESETS)
-        )
-    return "auto", read_recipe(path)
+    for file in (path, path / "recipe.toml", path / "best.toml"):
+        if file.is_file():
+            return "auto", read_recipe(file)
+    raise InputError(
+        f"The recipe {name} is not a TOML file, a run, a finished study or one of {', '.join(PRESETS)}."
+        + did_you_mean(name, PRESETS)
+    )

@@ -2,13 +2,17 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from datetime import timedelta
 from numbers import Integral, Real
 from typing import Any
 
+from ..errors import user_path
+
 SMALLEST_SIDE, LARGEST_SIDE = 8, 4096
 PHASES = 100
+SWITCH_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 @dataclass(frozen=True)
@@ -69,14 +73,12 @@ def choice(*names: str) -> Kind:
 
 
 def _switch(value: Any) -> bool:
-    words = {"true": True, "yes": True, "on": True, "1": True}
-    words |= {"false": False, "no": False, "off": False, "0": False}
-    return words[str(value).strip().lower()]
+    return SWITCH_WORDS[str(value).strip().lower()]
 
 
 def _size(value: Any) -> tuple[int, int]:
     sides = re.split("[x\N{MULTIPLICATION SIGN}]", value.lower()) if isinstance(value, str) else value
-    sides = list(sides) if isinstance(sides, list | tuple) else [sides]
+    sides = list(sides) if isinstance(sides, Iterable) else [sides]
     height, width = map(whole(SMALLEST_SIDE, LARGEST_SIDE).parse, sides * 2 if len(sides) == 1 else sides)
     return height, width
 
@@ -84,6 +86,7 @@ def _size(value: Any) -> tuple[int, int]:
 def _text(value: Any) -> str:
     text = os.fspath(value)
     _require(isinstance(text, str) and bool(text.strip()))
+    user_path(text, "a file or a folder")
     return text
 
 
@@ -95,7 +98,7 @@ def _device(value: Any) -> str:
 
 def _seconds(value: Any) -> float:
     if not isinstance(value, str):
-        return number("(0, inf)").parse(value)
+        return number("(0, inf)").parse(value.total_seconds() if isinstance(value, timedelta) else value)
     part = r"\s*(\d+(?:\.\d+)?)\s*(h|min|m|s)\s*"
     _require(bool(re.fullmatch(f"(?:{part})+", value.lower())))
     units = {"h": 3600, "min": 60, "m": 60, "s": 1}
@@ -116,4 +119,4 @@ SWITCH = Kind("", "true or false", _switch)
 SIZE = Kind("PX|HxW", f"a side or HEIGHTxWIDTH, each from {SMALLEST_SIDE} to {LARGEST_SIDE} pixels", _size)
 DURATION = Kind("45s|10m|2h", "a duration with its unit, such as 45s, 10m or 1h30m", _seconds)
 PACE = Kind("COUNTS", f"{PHASES} step counts, as a run with --time records them", _pace)
-DEVICE = Kind("DEVICE", "auto, cpu, mps, cuda or cuda:N", _device)
+DEVICE = Kind("auto|cpu|mps|cuda[:N]", "auto, cpu, mps, cuda or cuda:N", _device)

@@ -1,5 +1,6 @@
 """The recipe: the only place where an option is declared."""
 
+import reprlib
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -31,7 +32,9 @@ class Recipe:
     task: str = _option(
         "classify", NETWORK, choice("classify", "detect", "segment"), "By default, what the data's layout shows."
     )
-    model: str | None = _option("", NETWORK, text("NAME|RUN"), "A network's name, or a run folder to start from.")
+    model: str | None = _option(
+        "", NETWORK, text("NAME|RUN"), "Any timm network, one of trickbag's, or a run folder to start from."
+    )
     backbone: str | None = _option(
         None, NETWORK, text("NAME|RUN"), "The network under a detector or a segmenter: a name, or any run folder."
     )
@@ -42,12 +45,17 @@ class Recipe:
         None, NETWORK, whole(4, 64), "Dilate a segmenter's backbone to this stride: 8 as in the paper, 16, or 32."
     )
     weights: str | None = _option(None, NETWORK, text("FILE"), "A .safetensors file to start from.")
-    pretrained: bool = _option(True, NETWORK, SWITCH, "Start from trained weights.")
+    pretrained: bool = _option(True, NETWORK, SWITCH, "Start from trained weights; on by default.")
     small_stem: bool = _option(False, NETWORK, SWITCH, "Downsample once less, for small images.")
     reparam: str = _option(
-        "none", NETWORK, choice("none", "acnet", "repvgg", "qarepvgg"), "Branches that export merges away."
+        "none",
+        NETWORK,
+        choice("none", "acnet", "repvgg", "qarepvgg"),
+        "Train with extra branches, which export merges away.",
     )
-    init: str = _option("default", NETWORK, choice("default", "xavier", "he"), "Initial weights.")
+    init: str = _option(
+        "default", NETWORK, choice("default", "xavier", "he"), "How weights are drawn when training from scratch."
+    )
     zero_gamma: bool = _option(False, NETWORK, SWITCH, "Start each residual block as the identity.")
     whiten: bool = _option(False, NETWORK, SWITCH, "Set the first conv to whiten the data's patches, and freeze it.")
     freeze: int = _option(0, NETWORK, whole(0), "How many of the first stages keep their weights.")
@@ -88,7 +96,7 @@ class Recipe:
         "cosine", OPTIMISATION, choice("cosine", "linear", "step", "constant"), "How the rate decays."
     )
     warmup_epochs: float = _option(0.0, OPTIMISATION, number("[0, inf)"), "Epochs of linearly rising rate.")
-    weight_decay: float = _option(0.0, OPTIMISATION, number("[0, inf)"), "Weight decay.")
+    weight_decay: float = _option(0.0, OPTIMISATION, number("[0, inf)"), "How strongly weights are pulled towards 0.")
     bias_decay: bool = _option(False, OPTIMISATION, SWITCH, "Decay biases and norm parameters too.")
     ema: bool = _option(False, OPTIMISATION, SWITCH, "Save a moving average of the weights.")
     seed: int = _option(0, OPTIMISATION, whole(0), "Decides every random draw, but not the split.")
@@ -96,14 +104,22 @@ class Recipe:
     label_smoothing: float = _option(
         0.0, REGULARISATION, number("[0, 1)"), "The share of each target given to the other classes."
     )
-    mixup: float = _option(0.0, REGULARISATION, number("[0, inf)"), "Mixup's alpha; 0 is off.")
-    cutmix: float = _option(0.0, REGULARISATION, number("[0, inf)"), "CutMix's alpha; 0 is off.")
+    mixup: float = _option(
+        0.0, REGULARISATION, number("[0, inf)"), "Blend pairs of images with this alpha, such as 0.2; 0 is off."
+    )
+    cutmix: float = _option(
+        0.0, REGULARISATION, number("[0, inf)"), "Paste boxes between images with this alpha, such as 1; 0 is off."
+    )
     dropout: float = _option(0.0, REGULARISATION, number("[0, 1)"), "The drop probability before the head.")
     stochastic_depth: float = _option(
         0.0, REGULARISATION, number("[0, 1)"), "The drop probability of the last residual branch."
     )
-    teacher: str | None = _option(None, REGULARISATION, text("RUN"), "A run folder to distil from.")
-    temperature: float | None = _option(4.0, REGULARISATION, number("(0, inf)"), "Distillation's temperature.")
+    teacher: str | None = _option(
+        None, REGULARISATION, text("RUN"), "A run folder whose predictions the network also learns from."
+    )
+    temperature: float | None = _option(
+        4.0, REGULARISATION, number("(0, inf)"), "How much the teacher's predictions are softened."
+    )
     shake_forward: str | None = _option(
         "shake", REGULARISATION, choice("shake", "even"), "Shake-Shake's blend in the forward pass."
     )
@@ -124,11 +140,11 @@ class Recipe:
     color_jitter: float = _option(
         0.0, AUGMENTATION, number("[0, 1]"), "Vary brightness, contrast and saturation by up to this share."
     )
-    pca_noise: float = _option(0.0, AUGMENTATION, number("[0, inf)"), "The deviation of lighting noise.")
+    pca_noise: float = _option(0.0, AUGMENTATION, number("[0, inf)"), "The deviation of lighting noise, such as 0.1.")
     trivial_augment: bool = _option(False, AUGMENTATION, SWITCH, "One random operation on each image.")
     random_erasing: float = _option(0.0, AUGMENTATION, number("[0, 1]"), "The probability of painting out a box.")
 
-    device: str = _option("cpu", MACHINE, DEVICE, "auto, cpu, mps, cuda or cuda:N.")
+    device: str = _option("cpu", MACHINE, DEVICE, "Where to compute; by default a GPU if there is one.")
     precision: str = _option(
         "float32", MACHINE, choice("float32", "bfloat16", "float16"), "The type that training computes in."
     )
@@ -146,6 +162,25 @@ NAME_OR_RUN = ("model", "backbone")
 PATHS = (*NAME_OR_RUN, "weights", "teacher")
 MAY_CHANGE = ("device", "accumulate", "checkpoint_every")  # When a run is resumed, perhaps on another machine.
 STUDY_MAY_CHANGE = ("device", "checkpoint_every")  # Batch norm sees accumulation, and arms must stay comparable.
+
+# What other tools call our options, where the spelling alone would not lead to them.
+_OUR_NAMES = {
+    **dict.fromkeys(("learning_rate", "lr0"), "lr"),
+    **dict.fromkeys(("imgsz", "img_size", "image_size", "input_size", "resolution"), "size"),
+    **dict.fromkeys(("arch", "architecture", "network"), "model"),
+    **dict.fromkeys(("amp", "fp16", "bf16", "dtype"), "precision"),
+    **dict.fromkeys(("gpu", "cuda", "cpu"), "device"),
+    **dict.fromkeys(("output", "output_dir", "name", "o"), "out"),
+    "wd": "weight_decay",
+    "opt": "optimizer",
+    "drop_path": "stochastic_depth",
+    "config": "recipe",
+}
+
+
+def our_name(written: str) -> str:
+    name = written.lstrip("-").lower().replace("-", "_")
+    return _OUR_NAMES.get(name, name)
 
 
 def flag(name: str) -> str:
@@ -167,10 +202,10 @@ def spell(name: str, value: Any) -> str:
 
 def parse_option(name: str, value: Any) -> Any:
     if name not in OPTIONS:
-        raise InputError(f"There is no option named {name!r}.{did_you_mean(name, OPTIONS)}")
+        raise InputError(f"There is no option named {name!r}.{did_you_mean(our_name(name), OPTIONS)}")
     kind = OPTIONS[name].kind
     try:
         return kind.parse(value)
     except (ValueError, TypeError, KeyError, OverflowError):
         hint = did_you_mean(str(value), kind.choices)
-        raise InputError(f"{flag(name)} must be {kind.expects}, not {value!r}.{hint}") from None
+        raise InputError(f"{flag(name)} must be {kind.expects}, not {reprlib.repr(value)}.{hint}") from None

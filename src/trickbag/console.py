@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -48,7 +48,20 @@ def progress(title: str, deadline: Deadline | None = None) -> Iterator[Callable[
 
     With a deadline, work that is heading past it is refused.
     """
-    started = last_line = time.monotonic()
+    started = time.monotonic()
+    shows_bar = _console.is_interactive and not _console.quiet
+    with _bar(title) if shows_bar else nullcontext(_log_lines(title, started)) as show:
+
+        def update(done: float, detail: str = "") -> None:
+            if deadline:
+                deadline.project(started, done, title.lower())
+            show(done, detail)
+
+        yield update
+
+
+@contextmanager
+def _bar(title: str) -> Iterator[Callable[[float, str], None]]:
     columns = (
         TextColumn(title),
         BarColumn(),
@@ -56,26 +69,20 @@ def progress(title: str, deadline: Deadline | None = None) -> Iterator[Callable[
         TimeRemainingColumn(),
         TextColumn("left  {task.description}", markup=False),
     )
-    with Progress(
-        *columns,
-        console=_console,
-        transient=True,
-        refresh_per_second=2,
-        redirect_stdout=False,
-        disable=_console.quiet or not _console.is_interactive,
-    ) as bar:
+    with Progress(*columns, console=_console, transient=True, refresh_per_second=2, redirect_stdout=False) as bar:
         task = bar.add_task("", total=1)
+        yield lambda done, detail: bar.update(task, completed=done, description=detail)
 
-        def update(done: float, detail: str = "") -> None:
-            nonlocal last_line
-            now = time.monotonic()
-            if deadline:
-                deadline.project(started, done, title.lower())
-            if _console.is_interactive:
-                bar.update(task, completed=done, description=detail)
-            elif done > 0 and now - last_line > _SECONDS_BETWEEN_LOG_LINES:
-                last_line = now
-                left = duration((now - started) * (1 - done) / done)
-                note(f"{title}: {done:.0%}, {left} left  {detail}".rstrip())
 
-        yield update
+def _log_lines(title: str, started: float) -> Callable[[float, str], None]:
+    last_line = started
+
+    def show(done: float, detail: str) -> None:
+        nonlocal last_line
+        now = time.monotonic()
+        if done > 0 and now - last_line > _SECONDS_BETWEEN_LOG_LINES:
+            last_line = now
+            left = duration((now - started) * (1 - done) / done)
+            note(f"{title}: {done:.0%}, {left} left  {detail}".rstrip())
+
+    return show

@@ -67,6 +67,15 @@ def test_map_with_crowds_empty_images_and_an_absent_class_equals_pycocotools():
     assert [row["ap"] for row in scores["per_class"].values()] == pytest.approx([*by_class[:3], None])
 
 
+def test_classes_that_never_meet_are_scored_apart_however_many_there_are():
+    """100 million pairs of an image and a class, which must not be visited."""
+    many = BoxInterpreter(Card(list(map(str, range(10_000))), BOXES.card.preprocess, task="detect"))
+    true = np.array([[0, 0, 8, 8, 1, 9_999.0]])
+    nothing, confused = Finding(true[:0], true[:0]), Finding(true, true - [0, 0, 0, 0, 0, 1])
+    scores = many.scores([Finding(true, true), confused] + [nothing] * 10_000)
+    assert (scores["map"], scores["per_class"]["9998"]["ap"]) == pytest.approx((50, 0))
+
+
 def test_finding_nothing_scores_zero_and_over_a_hundred_boxes_all_count():
     true = np.array([[n * 10, 0, n * 10 + 8, 8, 1, 0] for n in range(150)], dtype=float)
     assert BOXES.scores([Finding(true[:0], true)])["map"] == 0

@@ -11,6 +11,7 @@ from .interpreter import Interpreter
 
 LEAST_SCORE = 0.5  # Of the boxes that are shown. Scoring uses all.
 _MATCHING_IOU = 0.5
+_OVERLAPS = 10  # COCO's, from 0.5 to 0.95.
 
 
 class Finding(NamedTuple):
@@ -43,18 +44,21 @@ class BoxInterpreter(Interpreter):
         return Finding(self.answer(output, sample.shape), self.truth(sample))
 
     def scores(self, findings: Sequence[Finding]) -> dict[str, Any]:
-        precision = _precision(findings, len(self.classes))
-        true = np.concatenate([finding.true for finding in findings])
-        counts = np.bincount(true[true[:, 4] > 0, 5].astype(int), minlength=len(self.classes))
+        found = _by_class([finding.found for finding in findings], len(self.classes))
+        true = _by_class([finding.true for finding in findings], len(self.classes))
+        counts = np.array([np.count_nonzero(rows[:, 4]) for rows in true])
         # A class without true boxes has no precision, and no part in the mean.
-        by_class = {"ap": precision.mean((0, 1)), "ap50": precision[0].mean(0), "ap75": precision[5].mean(0)}
+        aps = np.zeros((len(self.classes), _OVERLAPS))
+        for at in np.flatnonzero(counts):
+            aps[at] = _average_precisions(found[at], true[at])
+        by_class = {"ap": aps.mean(1), "ap50": aps[:, 0], "ap75": aps[:, 5]}
         per_class = {
             name: {key: 100 * float(values[at]) if counts[at] else None for key, values in by_class.items()}
             | {"boxes": int(counts[at])}
             for at, name in enumerate(self.classes)
         }
         means = {
-            f"m{key}": 100 * float(aps[counts > 0].mean()) if counts.any() else 0.0 for key, aps in by_class.items()
+            f"m{key}": 100 * float(each[counts > 0].mean()) if counts.any() else 0.0 for key, each in by_class.items()
         }
         return means | {"images": len(findings), "boxes": int(counts.sum()), "per_class": per_class}
 
@@ -98,24 +102,32 @@ class BoxInterpreter(Interpreter):
         return image
 
 
-def _precision(findings: Sequence[Finding], class_count: int) -> np.ndarray:
-    """COCO's, at 10 overlaps and 101 recalls, for each class."""
+def _by_class(answers: list[np.ndarray], class_count: int) -> list[np.ndarray]:
+    """Each class's boxes, with their image's number in place of the class."""
+    rows = np.concatenate(answers)
+    classes = rows[:, 5].astype(int)
+    rows[:, 5] = np.repeat(np.arange(len(answers)), list(map(len, answers)))
+    ends = np.bincount(classes, minlength=class_count).cumsum()
+    return np.split(rows[np.argsort(classes, kind="stable")], ends[:-1])
+
+
+def _average_precisions(found: np.ndarray, true: np.ndarray) -> np.ndarray:
+    """Of one class, at each overlap. Given all classes at once, COCO's code would visit each in every image."""
     from faster_coco_eval import COCO, COCOeval_faster
 
-    def as_coco(answers: list[np.ndarray]) -> COCO:
-        rows = ((image, row) for image, answer in enumerate(answers) for row in answer.tolist())
-        boxes = [
-            {"id": number, "image_id": image, "category_id": int(kind), "score": score, "iscrowd": int(not score)}
-            | {"bbox": [left, top, right - left, bottom - top], "area": 1.0}
-            for number, (image, (left, top, right, bottom, score, kind)) in enumerate(rows, 1)
-        ]
-        images, categories = ([{"id": at} for at in range(count)] for count in (len(answers), class_count))
-        return COCO({"images": images, "categories": categories, "annotations": boxes})
+    images = [{"id": int(image)} for image in np.union1d(found[:, 5], true[:, 5])]
 
-    found, true = ([finding[side] for finding in findings] for side in (0, 1))
+    def as_coco(rows: np.ndarray) -> COCO:
+        boxes = [
+            {"id": number, "image_id": int(image), "category_id": 0, "score": score, "iscrowd": int(not score)}
+            | {"bbox": [left, top, right - left, bottom - top], "area": 1.0}
+            for number, (left, top, right, bottom, score, image) in enumerate(rows.tolist(), 1)
+        ]
+        return COCO({"images": images, "categories": [{"id": 0}], "annotations": boxes})
+
     evaluation = COCOeval_faster(as_coco(true), as_coco(found), "bbox")
     evaluation.params.areaRng, evaluation.params.areaRngLbl = [[0, 2]], ["all"]
-    evaluation.params.maxDets = [max(100, *map(len, found))]
+    evaluation.params.maxDets = [max(1, len(found))]
     evaluation.evaluate()
     evaluation.accumulate()
-    return evaluation.eval["precision"][:, :, :, 0, -1]
+    return evaluation.eval["precision"][:, :, 0, 0, 0].mean(1)

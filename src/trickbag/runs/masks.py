@@ -35,9 +35,8 @@ class MaskInterpreter(Interpreter):
         """For each class, the pixels that are right, true and predicted; at the size of the true mask."""
         true = self.truth(sample)
         pairs = true.astype(np.uint16) * 256 + self.answer(output, (true.shape[0], true.shape[1]))
-        matrix = np.bincount(pairs.ravel(), minlength=256**2).reshape(256, 256)[
-            : len(self.classes), : len(self.classes)
-        ]
+        count = len(self.classes)  # Ignored pixels lie in a later row.
+        matrix = np.bincount(pairs.ravel(), minlength=256**2).reshape(256, 256)[:count, :count]
         return np.stack([matrix.diagonal(), matrix.sum(1), matrix.sum(0)])
 
     def scores(self, findings: Sequence[np.ndarray]) -> dict[str, Any]:

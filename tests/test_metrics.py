@@ -31,3 +31,15 @@ def test_the_temperature_undoes_a_known_distortion(distortion):
 def test_eight_right_answers_give_a_confidence_of_nine_in_ten():
     logits = np.tile([5.0, 0], (8, 1))
     assert softmax(logits / fit_temperature(logits, np.zeros(8, int)))[0, 0] == pytest.approx(0.9, abs=1e-3)
+
+
+def test_ties_go_to_the_first_class_in_top1_and_top5_alike():
+    result = scores(np.zeros((10, 10)), np.arange(10))
+    assert (result["top1"], result["top5"]) == (10, 50)
+
+
+def test_an_output_that_is_not_a_number_is_never_right():
+    logits = np.eye(6)
+    logits[0], logits[1, 4] = np.nan, np.nan
+    result = scores(logits, np.arange(6))
+    assert [result[name] for name in ("top1", "top5", "balanced_accuracy")] == pytest.approx([400 / 6] * 3)

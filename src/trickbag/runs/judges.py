@@ -12,7 +12,7 @@ from .boxes import BoxInterpreter
 from .card import Card
 from .interpreter import Interpreter
 from .masks import MaskInterpreter
-from .metrics import scores
+from .metrics import label_places, scores_from_places
 
 
 class LabelJudge:
@@ -21,11 +21,14 @@ class LabelJudge:
     def __init__(self, card: Card) -> None:
         self.numbers = {name: number for number, name in enumerate(card.classes)}
 
-    def finding(self, output: np.ndarray, sample: Sample) -> tuple[np.ndarray, int]:
-        return output, self.numbers[sample.label]
+    def finding(self, output: np.ndarray, sample: Sample) -> tuple[int, int]:
+        """The label's place among the answers, and the label: all the logits would fill the memory."""
+        label = self.numbers[sample.label]
+        return int(label_places(output[None], np.array([label]))[0]), label
 
-    def scores(self, findings: Sequence[tuple[np.ndarray, int]]) -> dict[str, Any]:
-        return scores(*map(np.array, zip(*findings, strict=True)))
+    def scores(self, findings: Sequence[tuple[int, int]]) -> dict[str, Any]:
+        places, labels = np.array(findings).T
+        return scores_from_places(places, labels, len(self.numbers))
 
 
 def interpreter_for(card: Card) -> Interpreter:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 _Z_95 = 1.959964
 _TEMPERATURES = (0.05, 20.0)
-_LOGITS_AT_ONCE = 250_000
+_LOGITS_AT_ONCE = 30_000  # So that they stay in the CPU's cache.
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
@@ -16,9 +17,10 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     return exponentials / exponentials.sum(1, keepdims=True)
 
 
-def by_parts(function: Callable[[np.ndarray], np.ndarray], logits: np.ndarray) -> np.ndarray:
-    """`function` of each row, without its large intermediate arrays for all rows at once."""
-    return np.concatenate([function(part) for part in np.array_split(logits, 1 + logits.size // _LOGITS_AT_ONCE)])
+def by_parts(function: Callable[..., np.ndarray], logits: np.ndarray, *beside: np.ndarray) -> np.ndarray:
+    """`function` of the arrays' rows, without its large intermediate arrays for all rows at once."""
+    count = 1 + logits.size // _LOGITS_AT_ONCE
+    return np.concatenate(list(map(function, *(np.array_split(rows, count) for rows in (logits, *beside)))))
 
 
 def wilson_interval(right: int, total: int) -> tuple[float, float]:
@@ -28,8 +30,19 @@ def wilson_interval(right: int, total: int) -> tuple[float, float]:
     return max(0.0, 100 * (centre - half) / (total + _Z_95**2)), min(100.0, 100 * (centre + half) / (total + _Z_95**2))
 
 
+def label_places(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """How many classes come before each label. The first wins a tie, and logits that are not finite put it last."""
+    own, classes = logits[np.arange(len(labels)), labels][:, None], np.arange(logits.shape[1])
+    is_before = (logits > own) | ((logits == own) & (classes < labels[:, None]))
+    return np.where(np.isfinite(logits).all(1), is_before.sum(1), classes[-1])
+
+
 def scores(logits: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
-    right = logits.argmax(1) == labels
+    return scores_from_places(by_parts(label_places, logits, labels), labels, logits.shape[1])
+
+
+def scores_from_places(places: np.ndarray, labels: np.ndarray, class_count: int) -> dict[str, Any]:
+    right = places == 0
     sizes = np.bincount(labels)
     low, high = wilson_interval(int(right.sum()), len(labels))
     result = {
@@ -39,9 +52,8 @@ def scores(logits: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
         "balanced_accuracy": 100 * float((np.bincount(labels, right)[sizes > 0] / sizes[sizes > 0]).mean()),
         "images": len(labels),
     }
-    if logits.shape[1] > 5:
-        best_five = by_parts(lambda part: np.argpartition(-part, 5, axis=1)[:, :5].copy(), logits)
-        result["top5"] = 100 * float((right | (best_five == labels[:, None]).any(1)).mean())
+    if class_count > 5:
+        result["top5"] = 100 * float((places < 5).mean())
     return result
 
 
@@ -53,15 +65,18 @@ def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
     doubt = 1 / (len(labels) + 2)
     true = logits[np.arange(len(labels)), labels].astype(float)
     others = (logits.sum(1, dtype=float) - true) / (logits.shape[1] - 1)
-    target = ((1 - doubt) * true + doubt * others).mean()
+    tops = logits.max(1, keepdims=True)  # Measured from these, float32 is exact enough.
+    target = ((1 - doubt) * true + doubt * others - tops[:, 0]).mean()
+
+    def expected_logits(temperature: float, part: np.ndarray, top: np.ndarray) -> np.ndarray:
+        shifted = part - top
+        weights = np.exp(shifted / temperature)
+        return np.einsum("ij,ij->i", weights, shifted) / weights.sum(1)
+
     # At the optimum the expected logit equals the target's, and it falls as the temperature rises.
     low, high = _TEMPERATURES
     for _ in range(14):
         middle = math.sqrt(low * high)
-        too_sure = _expected_logit(logits, middle) > target
+        too_sure = by_parts(partial(expected_logits, middle), logits, tops).mean(dtype=float) > target
         low, high = (middle, high) if too_sure else (low, middle)
     return math.sqrt(low * high)
-
-
-def _expected_logit(logits: np.ndarray, temperature: float) -> float:
-    return by_parts(lambda part: (softmax(part / temperature) * part).sum(1), logits).mean()

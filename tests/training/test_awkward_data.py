@@ -68,6 +68,16 @@ def test_the_split_is_saved_stratified_and_the_same_for_every_seed_and_size(trai
     assert not first["val"].keys() & first["train"].keys()
 
 
+@pytest.mark.parametrize("is_readable", [True, False])
+def test_one_spoilt_picture_does_not_make_eval_score_the_training_images(train, root, rng, is_readable):
+    run = train(make_classes(root, {"blue": 10, "red": 10}))
+    spoilt = save(noisy(COLORS["red"], rng), root / next(iter(run.split["val"])))
+    if not is_readable:
+        spoilt.write_text("")
+    scored = trickbag.evaluate(run, root)
+    assert (scored["split"], scored["images"], scored["trained_on"]) == ("val", 3, 0)
+
+
 def test_groups_and_copies_stay_on_one_side(train, root):
     make_classes(root, {"blue": 12, "red": 12})
     rows = [f"{label}/{n}.png,{label},patient{n // 2}" for label in ("blue", "red") for n in range(12)]

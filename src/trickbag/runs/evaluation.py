@@ -10,7 +10,7 @@ from ..data.dataset import has_validation, report_unreadable, training_pool
 from ..data.decode import Unreadable
 from ..data.index import Index, Sample, split_named
 from ..errors import InputError, some_of
-from .card import Fingerprints, data_identity, fingerprint
+from .card import Fingerprints, data_identity
 from .judges import judge_for
 from .predictor import Predictor
 
@@ -31,7 +31,7 @@ def score(model: Predictor, index: Index, split: str | None = None) -> dict[str,
         for sample, picture in zip(samples, pictures, strict=True):
             if isinstance(picture, Unreadable):
                 unreadable.append(str(picture))
-            elif wanted is None or fingerprint(picture.digest) in wanted:
+            elif wanted is None or picture.digest in wanted:
                 scored.append(sample)
                 digests.append(picture.digest)
                 yield picture.pixels
@@ -39,10 +39,12 @@ def score(model: Predictor, index: Index, split: str | None = None) -> dict[str,
     judge = judge_for(model.card, index)
     outputs = model.outputs(views(), min(len(samples), len(wanted or samples)), "Scoring")
     findings = [judge.finding(output, scored[at]) for at, output in enumerate(outputs)]
-    report_unreadable(unreadable)
-    if not split and wanted and not wanted <= {*map(fingerprint, digests)}:
+    if not split and wanted and len(Fingerprints(digests)) < len(wanted) / 2:
         note("These files have the names of the run's own, but other pictures: scoring them all.")
         return score(model, index, "test" if _has_test(index) else "all")
+    report_unreadable(unreadable)
+    if name == "val" and wanted and (lost := len(wanted) - len(Fingerprints(digests))) and scored:
+        note(f"{lost:,} of the pictures that the run held out are changed or gone: scoring the others.")
     if not scored:
         raise InputError(f"{index.root} has no readable image in a {name} split. --split all scores every image.")
     refuse_nothing_to_score(scored, index, name)

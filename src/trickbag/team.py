@@ -41,6 +41,10 @@ class Team:
             _distributed().all_gather_object(values, value)
         return values
 
+    def wait(self) -> None:
+        """Until every rank has come this far."""
+        self.gather(None)
+
     def from_leader(self, work: Callable[[], _T]) -> _T:
         """Only the leader does the work. All get its result, or its refusal."""
         if self.size == 1:

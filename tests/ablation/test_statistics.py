@@ -73,4 +73,5 @@ def test_the_advice_asks_for_seeds_or_for_images_as_the_noise_lies():
     # A paired t test of an effect of one deviation needs 10 pairs for a power of 80%.
     assert compare(noisy_seeds).to_settle() == "About 10 seeds would settle a change of 1.0 points."
     few_images = np.tile([100.0] * 6 + [-100.0] * 4 + [0.0] * 90, (3, 1))
+    assert "a change as small as 0.5 points" in compare(np.zeros((2, 40))).to_settle()
     assert "and 5,000 validation images" in compare(few_images).to_settle()

@@ -3,6 +3,7 @@
 import csv
 import gc
 import json
+import re
 import signal
 import time
 import weakref
@@ -20,6 +21,7 @@ from trickbag.planner import budget
 from trickbag.recipe import read_recipe
 from trickbag.tasks.classify import Classify
 from trickbag.tasks.memo import FeatureMemo
+from trickbag.training import source
 from trickbag.training.classification import Classification
 from trickbag.training.job import Job
 
@@ -54,7 +56,8 @@ def test_a_planted_effect_is_found_and_its_recipe_trains(shell, data, tmp_path, 
     assert (status, flip["name"], flip["verdict"]) == (0, "flip", "inconclusive")
     assert (lr["name"], lr["verdict"], lr["diverged"], lr["with"]) == ("lr", "helps", 3, "--lr 0.03")
     assert lr["low"] <= lr["delta"] == pytest.approx(lr["score_with"] - lr["score_without"])
-    assert notes.index("Study: 15 runs") < notes.index("seed 0")
+    assert notes.index("Study: 15 runs of 4 epochs") < notes.index("seed 0")
+    assert re.findall(r"Run (\d+) of 15\. ", notes) == [str(number) for number in range(1, 16)]
     assert [recipe.seed for recipe in runs[-3:]] == study["best"]["seeds"] == [1000, 1001, 1002]
 
     with (tmp_path / "study/effects.csv").open(encoding="utf-8-sig") as file:
@@ -112,20 +115,20 @@ def test_runs_share_frozen_features_only_where_they_are_the_same(ablate, data, f
 
 
 def test_a_runs_network_is_freed_without_the_garbage_collector(ablate, monkeypatch):
-    networks, alive, announce = [], [], Classification.announce
+    networks, alive, score = [], [], Classification.score
 
-    def counting(work):
+    def counting(work, final):
         networks.append(weakref.ref(next(work.model.parameters())))
         alive.append(sum(network() is not None for network in networks))
-        announce(work)
+        return score(work, final)
 
-    monkeypatch.setattr(Classification, "announce", counting)
+    monkeypatch.setattr(Classification, "score", counting)
     gc.disable()
     try:
         ablate(tricks="mixup")
     finally:
         gc.enable()
-    assert (len(alive), max(alive) <= 2) == (7, True), alive
+    assert (len(alive), max(alive) <= 2) == (6, True), alive
 
 
 def test_changed_data_stops_a_study(tmp_path):
@@ -134,6 +137,58 @@ def test_changed_data_stops_a_study(tmp_path):
     (data / "red/0.png").unlink()
     with pytest.raises(InputError, match="data has changed"):
         trickbag.ablate(data, tricks="mixup", seeds=3, **options)
+
+
+def test_a_teacher_is_not_trained_on_changed_data(tmp_path, monkeypatch, runs):
+    data, options = make_classes(tmp_path / "data", {"red": 9, "blue": 9}), QUICK | {"out": tmp_path / "study"}
+    with monkeypatch.context() as patch:
+        patch.setattr(Study, "run", lambda _: {})
+        trickbag.ablate(data, ladder="refinements", seeds=2, **options)
+    make_classes(data, {"red": 1}, seed=5)
+    with pytest.raises(InputError, match="data has changed"):
+        trickbag.resume(tmp_path / "study")
+    assert not runs
+
+
+def test_a_run_whose_last_step_ruins_it_has_diverged_as_in_train(ablate, train):
+    one_step = {"optimizer": "sgd", "batch_size": 48}
+    with pytest.raises(trickbag.TrainingDiverged):
+        train(lr=1e30, **one_step)
+    (effect,) = ablate(vary="lr=1e30,0.03", **one_step)["effects"]
+    assert (effect["diverged"], effect["scores_without"]) == (2, [0, 0])
+
+
+def test_runs_may_be_shorter_than_an_epoch(ablate, runs):
+    assert ablate(vary="epochs=0.2,0.5", epochs=None)["runs"] == 6
+    assert [run.epochs for run in runs[:4]] == [0.2, 0.5, 0.2, 0.5]
+
+
+def test_runs_share_their_data_only_where_it_is_the_same(ablate, monkeypatch):
+    prepared, used, prepare, score = [], [], source.prepare, Classification.score
+    monkeypatch.setattr(source, "prepare", lambda *a: prepared.append(a[1].size[0]) or prepare(*a))
+    monkeypatch.setattr(Classification, "score", lambda work, final: used.append(work.data) or score(work, final))
+    ablate(tricks="mixup", vary={"size": [8]})
+    assert [next(data.val.views()).shape[0] for data in used[:6]] == [16, 16, 8] * 2
+    assert prepared[:6] == [16, 8] * 3  # For the plan and for each seed.
+
+
+def test_the_totals_count_every_run_that_the_study_made(ablate, monkeypatch):
+    made = []
+
+    def planted(_, arm, seed, *__):
+        made.append(seed)
+        if seed == 1001:
+            return Result(7, 7)
+        score = 0 if arm.values["mixup"] and arm.values["cutmix"] else 70 if arm.changes else 50
+        metrics = {"top1": score, "test_top1": 80, "images": 1000}
+        return Result(7, 7, 5, metrics, [100.0] * 10 * score + [0.0] * 10 * (100 - score))
+
+    monkeypatch.setattr(Runner, "_train", planted)
+    study = ablate(tricks="mixup,cutmix")
+    assert made == [0, 0, 0, 1, 1, 1, 1000, 1001, 1000, 1001]  # The gains clash, so a second recipe is confirmed.
+    assert (study["runs"], study["step_seconds"]) == (10, 8 * 5)
+    assert (study["best"]["score"], study["best"]["test_score"]) == (35, 40)
+    assert 70 <= ablate(tricks="mixup,cutmix")["seconds"] < 77
 
 
 def planned(ablate, tmp_path, monkeypatch, **options):
@@ -244,6 +299,9 @@ def test_the_refinements_ladder_trains_its_teachers_as_the_paper_does(ablate, ru
     ]
     assert [trickbag.load(run.teacher).recipe.mixup for run in runs[2:8] if run.teacher] == [0, 0.2]
     assert read_recipe(Path(study["recipe"]))["model"] == "sprint16"
+    results = [json.loads(path.read_text()) for path in Path(study["path"], "results").iterdir()]
+    assert (study["runs"], all(result["step_seconds"] for result in results)) == (len(runs), True)
+    assert study["step_seconds"] == pytest.approx(sum(result["step_seconds"] for result in results))
 
 
 @pytest.mark.parametrize(("slowdown", "seeds"), [(1, 4), (1.5, 3)])

@@ -137,8 +137,9 @@ def test_small_effects_are_readable_on_a_phone_whatever_lies_beside_them(browser
 
 def test_a_study_page_needs_no_pytorch_and_names_no_local_folder(tmp_path):
     taught = effect(f"teacher={ROOT}/big", 0, 0, **{"with": f"--mixup 0 --teacher {ROOT}/big --temperature 4"})
+    remarks = {"notes": [f"teacher={ROOT}/big: It is."], "skipped": [{"name": "x", "reason": f"From {ROOT}/a."}]}
     code = f"""import sys, pathlib, trickbag.report
-trickbag.report.write_study_page(pathlib.Path(sys.argv[1]), {study([taught], data=f"{ROOT}/photos")})
+trickbag.report.write_study_page(pathlib.Path(sys.argv[1]), {study([taught], data=f"{ROOT}/photos", **remarks)})
 assert "torch" not in sys.modules"""
     subprocess.run([sys.executable, "-c", code, tmp_path / "study.html"], check=True)
     html = (tmp_path / "study.html").read_text(encoding="utf-8")

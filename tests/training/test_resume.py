@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from pictures import QUICK, make_classes, same_weights, weights
 import trickbag
 from trickbag import InputError, TrainingDiverged
 from trickbag.interrupts import Terminated
+from trickbag.planner import budget
 from trickbag.runs.claim import holding
 from trickbag.tasks.classify import Classify
 from trickbag.training.checkpoint import read_checkpoint
@@ -201,6 +203,40 @@ def test_a_run_that_goes_bad_keeps_its_last_good_checkpoint(shapes, tmp_path, mo
     with pytest.raises(TrainingDiverged):
         trickbag.train(shapes, out=tmp_path, checkpoint_every=EVERY_STEP, **LONG)
     assert read_checkpoint(tmp_path).facts["step"] == 7
+
+
+def test_a_checkpoint_that_falls_on_a_bad_batch_comes_as_soon_as_the_run_is_well(shapes, tmp_path, monkeypatch):
+    loss, steps = Classify.loss, []
+
+    def spoilt(task, batch, step, rows):
+        steps.append(step)
+        if step == 18:
+            raise MemoryError
+        return loss(task, batch, step, rows) * (math.nan if step == 9 else 1)
+
+    monkeypatch.setattr(time, "monotonic", lambda: len(steps))
+    monkeypatch.setattr(Classify, "loss", spoilt)
+    with pytest.raises(MemoryError):
+        trickbag.train(shapes, out=tmp_path, checkpoint_every=10, **LONG)
+    assert read_checkpoint(tmp_path).facts["step"] == 13
+
+
+@pytest.mark.parametrize(("starting_up", "steps_after"), [(5, 22), (20, 14), (500, 14)])
+def test_a_slow_restart_leaves_a_timed_run_half_of_its_rest(shapes, tmp_path, monkeypatch, starting_up, steps_after):
+    now, batch, task = [0.0], Classify.batch, Classification.task
+
+    def costing(seconds, work):
+        return lambda *arguments: now.append(now[-1] + seconds) or work(*arguments)
+
+    monkeypatch.setattr(time, "monotonic", lambda: now[-1])
+    monkeypatch.setattr(budget, "_speed", lambda *_: 1e8)
+    monkeypatch.setattr(Classify, "batch", costing(1, batch))
+    with stopped_in(29):
+        trickbag.train(shapes, out=tmp_path, **QUICK | {"time": "60s", "epochs": None})
+    monkeypatch.setattr(Classification, "task", costing(starting_up, task))
+    run = trickbag.resume(tmp_path)
+    assert run.metrics["steps"] - 30 == pytest.approx(steps_after, abs=1)
+    assert float(history(run)[-1]["lr"]) < 0.05 * run.recipe.lr
 
 
 def test_too_little_memory_makes_the_steps_smaller_and_keeps_the_batch(train, monkeypatch, capfd):

@@ -1,29 +1,23 @@
-"""From changes of the base to whole recipes, and how long a run of each takes."""
+"""From changes of the base to whole recipes."""
 
 import hashlib
 import json
 import time
-from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
 
 from ..console import quiet
-from ..data.index import Index
-from ..deadline import Deadline
 from ..errors import InputError
-from ..hardware import Hardware, explaining_lack_of_memory, find_hardware
-from ..recipe import TRICKS, Choices, Recipe, flag
-from ..runs.folder import WEIGHTS
-from ..tasks.classify import HEAD_FIT_IMAGES
-from ..training.inventory import checksum
+from ..hardware import explaining_lack_of_memory, find_hardware
+from ..recipe import TRICKS, Choices
+from ..recipe.options import PATHS, spell
+from ..training.inventory import weights_digest
 from ..training.job import make_work
-from ..training.loop import Trainer
-from ..training.work import TEACHER, Work
-from ..tricks.progressive import progressive_costs
+from ..training.source import DataSource
 from .comparison import Values
+from .rehearsal import FREE_OPTIONS, Timing, rehearse
 
-_LENGTH = ("epochs", "warmup_epochs")
+_LONGEST_SET_UP = 2.0  # Longer is filling the cache, which happens once.
 _SPEED_ONLY = [trick.option for trick in TRICKS.values() if trick.speed_only]
 _OF_A_NETWORK = (
     "lr",
@@ -75,24 +69,13 @@ class Arm:
         return self.fixed_seconds + self.epoch_seconds * self.values["epochs"]
 
 
-class Allowance(Deadline):
-    """One run's share of a study's budget, for the planner. No clock runs on it, since decoding is shared."""
-
-    def left(self) -> float:
-        return self.budget
-
-    def require(self, seconds: float, work: str) -> None:
-        pass
-
-
 class Workshop:
-    """Makes arms around one base. `given` are the user's own options, which no arm chooses anew."""
+    """Makes arms around one base. The `user`'s own options are never chosen anew."""
 
-    def __init__(self, index: Index, preset: str, given: Values, base: Values) -> None:
-        self.index, self.preset, self.given, self.base = index, preset, given, base
-        self.data: int | None = None
+    def __init__(self, source: DataSource, user: Choices, base: Values, data_checksum: int) -> None:
+        self.source, self.user, self.base, self.data_checksum = source, user, base, data_checksum
         self._arms: dict[str, Arm] = {}
-        self._timings: dict[str, tuple[float, float, float]] = {}
+        self._timings: dict[str, Timing] = {}
 
     def rebase(self, changes: Values) -> None:
         self.base = self.arm(changes).values
@@ -104,38 +87,38 @@ class Workshop:
             name: value for name, value in changes.items() if value != self.base.get(name) or name in followers(changes)
         }
         if (asked := _key(changes)) not in self._arms:
-            released = ({*_SPEED_ONLY, *followers(changes)} - self.given.keys()) | changes.keys()
-            released |= {"temperature"} if changes.get("teacher", True) is None else set()
-            choices = Choices(changes, self.preset, {k: v for k, v in self.base.items() if k not in released})
-            self._arms[asked] = self._make(choices, changes)
+            released = ({*_SPEED_ONLY, *followers(changes)} - self.user.given.keys()) | changes.keys()
+            if "teacher" in changes and changes["teacher"] is None:
+                released.add("temperature")
+            held = {name: value for name, value in self.base.items() if name not in released}
+            self._arms[asked] = self._make(Choices(changes, self.user.preset_name, held), changes)
         return self._arms[asked]
 
     def _make(self, choices: Choices, changes: Values) -> Arm:
         hardware = find_hardware(choices["device"])
         with hardware.tuned(), explaining_lack_of_memory(), quiet():
             started = time.monotonic()
-            work = make_work(choices, self.index, hardware, None)
-            set_up = time.monotonic() - started
-            self.require_same_data(work, "it would move the validation split, which all arms share.")
+            work = make_work(choices, self.source, hardware, None)
+            set_up = min(time.monotonic() - started, _LONGEST_SET_UP)
+            if work.data_checksum() != self.data_checksum:
+                raise InputError("it would move the validation split, which all arms share.")
             values = settled(choices)
             if "pretrained" not in changes and values["pretrained"] != self.base["pretrained"]:
                 raise InputError(
                     "only one of the networks has pretrained weights. Add --no-pretrained to compare them from scratch."
                 )
-            timed = _key({name: value for name, value in values.items() if name not in _LENGTH})
+            timed = _key({name: value for name, value in values.items() if name not in FREE_OPTIONS})
             if timed not in self._timings:
-                fixed, epoch, features = _rehearse(work, choices.recipe(), hardware)
-                self._timings[timed] = fixed + min(set_up, 2.0), epoch, features  # Longer is filling the cache.
-        # That a held value gives way to the change is no news; that the change itself was altered is.
-        notes = [text for text in choices.notes if any(f"Using {flag(name)} " in text for name in changes)]
+                self._timings[timed] = rehearse(work, set_up)
+        notes = [
+            f"Using {spell(name, values[name])} in place of {asked:g}, which does not fit this run."
+            for name, asked in changes.items()
+            if isinstance(asked, int | float) and values.get(name, asked) != asked
+        ]
         notes += work.warnings() if changes else []
+        # As settled, a path is absolute: the best recipe may be made of these by a later command.
+        changes = {name: values.get(name) for name in changes}
         return Arm(values, changes, *self._timings[timed], sources=digest_of_sources(values), notes=notes)
-
-    def require_same_data(self, work: Work, otherwise: str) -> None:
-        found = checksum(lambda: (entry for entry in work.inventory() if entry[0] != TEACHER))
-        if self.data not in (None, found):
-            raise InputError(otherwise)
-        self.data = found
 
 
 def followers(changes: Values) -> set[str]:
@@ -143,40 +126,12 @@ def followers(changes: Values) -> set[str]:
 
 
 def digest_of_sources(values: Values) -> str:
-    paths = [Path(values[name]) for name in ("model", "backbone", "weights", "teacher") if values.get(name)]
-    files = [path / WEIGHTS if path.is_dir() else path for path in paths if path.is_absolute()]
-    return "".join(hashlib.sha256(file.read_bytes()).hexdigest()[:12] for file in files)
+    paths = [Path(values[name]) for name in PATHS if values.get(name)]
+    return "".join(weights_digest(path).hex()[:12] for path in paths if path.is_absolute())
 
 
 def settled(choices: Choices) -> Values:
     return {name: value for name, value in vars(choices.recipe()).items() if value is not None and name != "time"}
-
-
-def _rehearse(work: Work, recipe: Recipe, hardware: Hardware) -> tuple[float, float, float]:
-    """Take a few real steps on a few images. Returns the seconds of a run's fixed part, an epoch and the features."""
-    an_image = work.seconds_to_score_an_image()
-    started = time.monotonic()
-    task = work.task(replace(recipe, fit_head=False, compile=False), None, at_most=recipe.batch_size)
-    passes, features = time.monotonic() - started, 0.0
-    if recipe.cache_features:
-        passes, features = 0.0, passes * work.image_count / task.image_count
-    trainer = Trainer(task, replace(recipe, validate_every=0), hardware)
-
-    def step_seconds(done: float) -> float:
-        ends = deque([time.monotonic()], maxlen=2)  # The first step at a size is slow.
-        for _ in trainer.steps([(done, done + 0.01)] * 2, validate=float):
-            trainer.history.looks_healthy()  # Waits for the device.
-            ends.append(time.monotonic())
-        return ends[1] - ends[0]
-
-    step, costs = step_seconds(0.9), progressive_costs(recipe.size, recipe.start_size)
-    if costs[0] < 1:
-        step += (step_seconds(0) - step) * (1 - fmean(costs)) / (1 - costs[0])
-    if recipe.fit_head:  # A forward pass, a third of a step, over some of the images.
-        passes += step / 3 * min(work.image_count, HEAD_FIT_IMAGES) / recipe.batch_size
-    scoring = an_image * work.validation_count
-    on_the_way = scoring / recipe.validate_every if recipe.validate_every else 0
-    return passes + scoring, step * work.image_count / recipe.batch_size + on_the_way, features
 
 
 def _key(values: Values) -> str:

@@ -1,28 +1,29 @@
 """A study's plan: the base, every arm and what is compared. Made once and stored, so a restart changes nothing."""
 
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 
-from ..data.index import Index
 from ..deadline import Deadline
 from ..errors import InputError
-from ..formats import VERSION
 from ..hardware import explaining_lack_of_memory, find_hardware
 from ..planner import most_useful_epochs
 from ..recipe import Choices
 from ..recipe.table import A_RUN
-from ..runs.folder import read_json, reading, write_json
+from ..runs.folder import read_json, reading, write_versioned
 from ..runs.request import parsed
 from ..training.job import make_work
-from .arms import Allowance, Arm, Workshop, settled
+from ..training.reserve import FEWEST_STEPS
+from ..training.source import DataSource
+from .arms import Arm, Workshop, settled
 from .comparison import Comparison, Values
 from .questions import Questions
+from .rehearsal import FORWARD_SHARE
 
 MOST_CONFIRMATIONS = 3
 _SHARE_PLANNED = 0.9  # Of a time budget: a few steps do not time a run exactly.
-_FEWEST_STEPS = 5
 
 
 @dataclass(frozen=True)
@@ -39,27 +40,30 @@ class Design:
     metric: str
     base: Values
     seeds: int
-    data: int = 0  # A checksum of the images, their labels and the split.
+    data: int  # A checksum of the images, their labels and the split.
     arms: dict[str, Arm] = field(default_factory=dict)
     teachers: dict[str, Arm] = field(default_factory=dict)
     pairs: list[Pair] = field(default_factory=list)
     skipped: list[dict[str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    def total(self, seeds: int, cost: Callable[[Arm], float]) -> float:
+        """Over all runs. The winner is not known yet, so it counts as an average arm."""
+        rounds = seeds + min(seeds, MOST_CONFIRMATIONS) / len(self.arms)
+        return sum(map(cost, self.teachers.values())) + rounds * sum(map(cost, self.arms.values()))
+
+    def runs(self, seeds: int) -> int:
+        return round(self.total(seeds, lambda _: 1))
+
     def seconds(self, seeds: int) -> float:
-        """Of all runs one after another. The winner is not known yet, so it counts as an average arm."""
-        a_round = sum(arm.seconds for arm in self.arms.values())
-        confirming = min(seeds, MOST_CONFIRMATIONS) * a_round / len(self.arms)
+        """Of all runs one after another."""
         cached = [arm for arm in self.arms.values() if arm.feature_seconds]
         stretches = [next(alike).feature_seconds for _, alike in groupby(cached, lambda arm: arm.feature_kind)]
         features = sum(stretches) * (seeds if len(stretches) > 1 else 1)
-        return sum(arm.seconds for arm in self.teachers.values()) + seeds * a_round + confirming + features
-
-    def runs(self, seeds: int) -> int:
-        return len(self.teachers) + seeds * len(self.arms) + min(seeds, MOST_CONFIRMATIONS)
+        return self.total(seeds, lambda arm: arm.seconds) + features
 
     def write(self, path: Path) -> None:
-        write_json(path, {"format_version": VERSION, **asdict(self)})
+        write_versioned(path, asdict(self))
 
     @classmethod
     def read(cls, path: Path) -> "Design":
@@ -73,22 +77,33 @@ class Design:
             return cls(**stored)
 
 
-def make_design(choices: Choices, questions: Questions, index: Index, deadline: Deadline | None, ranks: int) -> Design:
+class _Allowance(Deadline):
+    """One run's share of a study's budget, for the planner. No clock runs on it, since decoding is shared."""
+
+    def left(self) -> float:
+        return self.budget
+
+    def require(self, seconds: float, work: str) -> None:
+        pass
+
+
+def make_design(
+    choices: Choices, questions: Questions, source: DataSource, deadline: Deadline | None, ranks: int
+) -> Design:
     """`choices` are the user's, with what the questions need already added."""
     hardware = find_hardware(choices.values.get("device", "auto"))
     allowance = None
     if deadline:
         runs = questions.expected_arms * questions.seeds + MOST_CONFIRMATIONS
-        allowance = Allowance(time.monotonic(), max(1.0, deadline.left()) * ranks / runs)
+        allowance = _Allowance(time.monotonic(), max(1.0, deadline.left()) * ranks / runs)
     choices.suggest(validate_every=0)
     with hardware.tuned(), explaining_lack_of_memory():
-        work = make_work(choices, index, hardware, allowance)
-    workshop = Workshop(index, choices.preset_name, choices.given, settled(choices))
-    workshop.require_same_data(work, "")
+        work = make_work(choices, source, hardware, allowance)
+    workshop = Workshop(source, choices, settled(choices), work.data_checksum())
     low_precision = None if hardware.fast_precision == "float32" else hardware.fast_precision
 
     def around_the_base() -> Design:
-        design = Design(work.metric, workshop.base, questions.seeds, workshop.data or 0)
+        design = Design(work.metric, workshop.base, questions.seeds, workshop.data_checksum)
         _add_arms(design, workshop, questions.comparisons(workshop.base, low_precision), questions)
         return design
 
@@ -103,24 +118,13 @@ def make_design(choices: Choices, questions: Questions, index: Index, deadline: 
 
 
 def _add_arms(design: Design, workshop: Workshop, comparisons: list[Comparison], questions: Questions) -> None:
-    stacked: dict[str | None, Values] = {None: {}}
+    stacked: dict[str | None, Values] = {None: {}}  # The changes up to each step of a ladder.
     for comparison in comparisons:
         below = stacked[comparison.name] = stacked[comparison.after]
         try:
-            if comparison.impossible or A_RUN in comparison.on.values():
-                raise InputError(comparison.impossible or "there is no --teacher.")
-            on, off = workshop.arm(below | comparison.on), workshop.arm(below | comparison.off)
-            if comparison.teacher:
-                teacher = workshop.arm(below | comparison.teacher)
-                design.teachers[teacher.key] = teacher
-                # The teacher's forward pass is about a third of its own step.
-                teaching = teacher.epoch_seconds / 3
-                on = replace(on, teacher=teacher.key, epoch_seconds=on.epoch_seconds + teaching)
-            if on.key == off.key and not comparison.is_of_values:
-                raise InputError("it changes nothing in this recipe.")
-            if questions.asks_for_all and (
-                same := [p.name for p in design.pairs if (p.on, p.off) == (on.key, off.key)]
-            ):
+            on, off, teacher = _arms_of(comparison, below, workshop)
+            same = [pair.name for pair in design.pairs if (pair.on, pair.off) == (on.key, off.key)]
+            if same and questions.asks_for_all:
                 raise InputError(f"in this recipe it is the same as {same[0]}.")
         except InputError as error:
             if questions.tricks or questions.vary:
@@ -128,29 +132,41 @@ def _add_arms(design: Design, workshop: Workshop, comparisons: list[Comparison],
             design.skipped.append({"name": comparison.name, "reason": str(error)})
             continue
         stacked[comparison.name] = below | comparison.on
+        if teacher:
+            design.teachers[teacher.key] = teacher
         for arm in (off, on):
             design.notes += [f"{comparison.name}: {text}" for text in arm.notes]
             design.arms.setdefault(arm.key, arm)
         design.pairs.append(Pair(comparison.name, comparison.factor, on.key, off.key, comparison.paper))
     if questions.tricks:  # Even where no trick has it on either side: the best recipe must beat it.
-        design.arms.setdefault((base := workshop.arm({})).key, base)
+        base = workshop.arm({})
+        design.arms.setdefault(base.key, base)
     if not design.pairs:
         raise InputError(f"Nothing can be compared: {design.skipped[0]['reason']}")
 
 
+def _arms_of(comparison: Comparison, below: Values, workshop: Workshop) -> tuple[Arm, Arm, Arm | None]:
+    """With the change, without it, and the teacher of the first. Raises InputError if they cannot be compared."""
+    if comparison.impossible or A_RUN in comparison.on.values():
+        raise InputError(comparison.impossible or "there is no --teacher.")
+    on, off = workshop.arm(below | comparison.on), workshop.arm(below | comparison.off)
+    teacher = workshop.arm(below | comparison.teacher) if comparison.teacher else None
+    if teacher:
+        on = replace(on, teacher=teacher.key, epoch_seconds=on.epoch_seconds + teacher.epoch_seconds * FORWARD_SHARE)
+    if on.key == off.key and not comparison.is_of_values:
+        raise InputError("it changes nothing in this recipe.")
+    return on, off, teacher
+
+
 def _affordable_epochs(design: Design, deadline: Deadline, ranks: int, images: int) -> float:
     """All arms take as many epochs, so that a costly trick shows its cost in seconds and not in accuracy."""
-    emptied = {
-        kind: {key: replace(arm, epoch_seconds=0) for key, arm in getattr(design, kind).items()}
-        for kind in ("arms", "teachers")
-    }
-    fixed = replace(design, **emptied).seconds(design.seeds)  # type: ignore[arg-type]
-    an_epoch = (design.seconds(design.seeds) - fixed) / design.base["epochs"]
+    training = design.total(design.seeds, lambda arm: arm.epoch_seconds * arm.values["epochs"])
+    fixed, an_epoch = design.seconds(design.seeds) - training, training / design.base["epochs"]
     # The last runs of each stage leave some ranks idle.
     runs = design.runs(design.seeds)
     speed = _SHARE_PLANNED * ranks * runs / (runs + (2 + bool(design.teachers)) * (ranks - 1))
     fixed += fixed / runs * len(design.arms) * ranks / 2  # The arms are planned once more.
-    fewest = _FEWEST_STEPS * max(arm.values["batch_size"] for arm in design.arms.values()) / images
+    fewest = FEWEST_STEPS * max(arm.values["batch_size"] for arm in design.arms.values()) / images
     if (needed := (fixed + fewest * an_epoch) / speed) > deadline.left():
         raise InputError(
             f"--time {deadline.budget:g}s is too short for {runs} runs: even a few steps of each would end after "

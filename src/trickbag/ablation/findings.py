@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from statistics import fmean, median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,12 @@ from .runner import Result
 from .statistics import compare
 
 Results = dict[str, list[Result]]  # For each arm, one a seed.
+
+
+class Winners(NamedTuple):
+    together: Arm  # All the study's gains.
+    largest: Arm  # The best of them alone.
+    score_to_beat: float  # What `together` must reach to be believed.
 
 
 def effects(design: Design, results: Results) -> list[dict[str, Any]]:
@@ -53,31 +59,27 @@ def what_differs(arm: Arm, other: Arm) -> list[str]:
     asked = arm.changes.keys() | other.changes.keys()
     names = [name for name in OPTIONS if arm.values.get(name) != other.values.get(name)]
     shown = [name for name in names if name in asked or (OPTIONS[name].group != MACHINE and name in arm.values)]
-    taught = ["--teacher (the study's)" if arm.teacher else "no --teacher"] * (bool(arm.teacher) != bool(other.teacher))
-    return [spell(name, arm.values[name]) if name in arm.values else f"no {flag(name)}" for name in shown] + taught
+    spelt = [spell(name, arm.values[name]) if name in arm.values else f"no {flag(name)}" for name in shown]
+    if bool(arm.teacher) != bool(other.teacher):
+        spelt.append("--teacher (the study's)" if arm.teacher else "no --teacher")
+    return spelt
 
 
-def best_arms(
-    design: Design, results: Results, found: list[dict[str, Any]], workshop: Workshop
-) -> tuple[Arm, Arm, float]:
-    """All the study's gains together, the best of them alone, and the score that the first must reach to be believed.
-
-    A gain is one that was shown; of a ladder, or of values beside which the base did not run, it is the best arm.
-    """
+def winners(design: Design, results: Results, found: list[dict[str, Any]], workshop: Workshop) -> Winners:
+    """A gain is one that was shown; of a ladder, or of values beside which the base did not run, it is the best arm."""
     means = {key: fmean(result.score(design.metric) for result in runs) for key, runs in results.items()}
     base = next((key for key, arm in design.arms.items() if arm.values == design.base and not arm.teacher), None)
-    winners = []
+    verdicts = {pair: effect["verdict"] for pair, effect in zip(design.pairs, found, strict=True)}
+    bests = []  # Of each factor.
     for factor in dict.fromkeys(pair.factor for pair in design.pairs):
-        asked = [(pair, effect["verdict"]) for pair, effect in zip(design.pairs, found, strict=True)]
-        asked = [(pair, verdict) for pair, verdict in asked if pair.factor == factor]
-        candidates = [key for pair, _ in asked for key in (pair.off, pair.on)]
+        pairs = [pair for pair in design.pairs if pair.factor == factor]
         if base and factor != "ladder":
-            shown = [
-                pair.on if verdict == "helps" else pair.off for pair, verdict in asked if verdict != "inconclusive"
-            ]
-            candidates = [base, *shown]
-        winners.append(max(candidates, key=means.__getitem__))
-    first, *others = sorted(winners, key=means.__getitem__, reverse=True)
+            settled = [pair for pair in pairs if verdicts[pair] != "inconclusive"]
+            candidates = [base, *(pair.on if verdicts[pair] == "helps" else pair.off for pair in settled)]
+        else:
+            candidates = [key for pair in pairs for key in (pair.off, pair.on)]
+        bests.append(max(candidates, key=means.__getitem__))
+    first, *others = bests = sorted(bests, key=means.__getitem__, reverse=True)
     together = design.arms[first]
     for key in others:
         ours, theirs = together.changes, design.arms[key].changes
@@ -85,4 +87,4 @@ def best_arms(
         if theirs and not (followers(ours) & theirs.keys() or followers(theirs) & ours.keys()):
             with suppress(InputError):  # Two gains that cannot apply together: the larger stays.
                 together = workshop.arm(theirs | ours)
-    return together, design.arms[first], means[base] if base else min(map(means.__getitem__, winners))
+    return Winners(together, design.arms[first], means[base or bests[-1]])

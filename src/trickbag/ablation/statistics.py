@@ -46,14 +46,15 @@ class Difference:
         if self.verdict != "inconclusive":
             return None
         size = max(abs(self.delta), _SMALLEST_WORTH_SETTLING)
+        change = f"a change {'of' if size == abs(self.delta) else 'as small as'} {size:.1f} points"
         most = max(self.seeds, _MOST_SEEDS_TO_ADVISE)
         for factor in (1, 1.5, 2, 3, 5, 10, 20, 50, 100):
             for seeds in range(max(self.seeds + (factor == 1), _FEWEST_SEEDS_TO_ADVISE), most + 1):
                 error = math.sqrt(self.seed_variance / seeds + self.image_variance / factor)
                 if self._half_width(seeds, factor) + ndtri(_POWER) * error < size:
                     images = f" and {float(f'{factor * self.images:.2g}'):,.0f} validation images" * (factor > 1)
-                    return f"About {seeds} seeds{images} would settle a change of {size:.1f} points."
-        return f"A change of {size:.1f} points is too small to settle beside this noise."
+                    return f"About {seeds} seeds{images} would settle {change}."
+        return f"No likely number of seeds or images would settle {change} beside this noise."
 
     def _half_width(self, seeds: int, more_images: float) -> float:
         from_seeds = self._t(seeds) ** 2 * self.seed_variance / seeds

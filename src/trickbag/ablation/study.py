@@ -10,20 +10,21 @@ from ..console import duration, note
 from ..data.index import Index
 from ..deadline import Deadline
 from ..errors import InputError
-from ..formats import VERSION
-from ..recipe import OPTIONS, Choices, Recipe, write_recipe
+from ..recipe import OPTIONS, Choices, Recipe
 from ..recipe.options import spell
 from ..report import write_csv, write_study_page
-from ..runs.folder import STUDY, replacing, write_json
+from ..runs.folder import STUDY, save_recipe, write_versioned
 from ..team import Team
+from ..training.source import DataSource
 from .arms import Arm, Workshop
 from .design import MOST_CONFIRMATIONS, Design, make_design
-from .findings import best_arms, effects, what_differs
+from .findings import Winners, effects, what_differs, winners
 from .questions import Questions
-from .runner import Result, Runner
+from .runner import Purpose, Runner
 from .statistics import CONFIDENCE
 
 DESIGN, BEST, TABLE, PAGE = "design.json", "best.toml", "effects.csv", "report.html"
+_FEWEST_SEEDS = 2
 _FRESH_SEEDS_FROM = 1000  # Past any that more --seeds could add.
 
 
@@ -31,53 +32,49 @@ class Study:
     def __init__(
         self, choices: Choices, questions: Questions, index: Index, folder: Path, started: float, team: Team
     ) -> None:
-        self.questions, self.index, self.folder, self.started, self.team = questions, index, folder, started, team
+        self.questions, self.source, self.folder, self.team = questions, DataSource(index), folder, team
         self.deadline = Deadline(started, choices["time"]) if choices["time"] else None
         self.design = design = team.from_leader(lambda: self._design(choices))
         if not all(team.gather((folder / DESIGN).exists())):
             raise InputError(f"The ranks take their runs from {folder}. Give an --out that every machine shares.")
         self.base = Arm(design.base, {}, 0, 0)
-        self.workshop = Workshop(index, choices.preset_name, choices.given, design.base)
-        self.workshop.data = design.data
-        self.runner = Runner(folder, index, self.workshop, choices.options)
+        self.workshop = Workshop(self.source, choices, design.base, design.data)
+        self.runner = Runner(folder, self.source, design.data, choices.options)
         # A study that is run again never drops seeds that it has.
         every = (design.base["seed"] + number for number in range(_FRESH_SEEDS_FROM))
         self.seeds = [*islice(every, questions.seeds), *takewhile(self._is_complete, every)]
-        self.earlier = self._results(self.seeds)
-        self.seconds_before = sum(run.seconds for runs in self.earlier.values() for run in runs if run) / team.size
+        self.started = started
+        self.seconds_before = sum(result.seconds for result in self.runner.all_results()) / team.size
         self.expected = self.spent = 0.0  # Of this rank's runs so far.
+        team.wait()  # No rank may finish a run while another still counts the earlier ones.
 
     def run(self) -> dict[str, Any]:
         design, team = self.design, self.team
         self._announce()
         for teacher in design.teachers.values():
-            self._run(teacher, self.seeds[0], "The teacher", as_teacher=True)
-        team.gather(None)
+            self._run(teacher, self.seeds[0], "The teacher", "teacher")
+        team.wait()
         a_round = sum(arm.seconds for arm in design.arms.values())
         for number, seed in enumerate(self.seeds):
-            if number >= 2 and not self._has_time_for(a_round / team.size + a_round / len(design.arms)):
+            # One confirmation must still fit after the round.
+            if number >= _FEWEST_SEEDS and not self._has_time_for(a_round / team.size + a_round / len(design.arms)):
                 break
             for arm in design.arms.values():
-                self._run(arm, seed, " ".join(what_differs(arm, self.base)) or "The base")
-        team.gather(None)
-        seeds, found, (best, alone, to_beat) = team.from_leader(self._conclude)
+                self._run(arm, seed, " ".join(what_differs(arm, self.base)) or "The base", "comparison")
+        team.wait()
+        seeds, found, won = team.from_leader(self._conclude)
         fresh = [self.seeds[0] + _FRESH_SEEDS_FROM + n for n in range(min(len(self.seeds), MOST_CONFIRMATIONS))]
-        if self._confirm(best, fresh) < to_beat and best.key != alone.key:
+        best = won.together
+        confirmed = self._confirm(best, fresh)
+        if confirmed["score"] < won.score_to_beat and best.key != won.largest.key:
             note("The gains do not add up: keeping only the largest.")
-            self._confirm(best := alone, fresh)
-        return team.from_leader(lambda: self._publish(seeds, found, best, fresh))
-
-    def _confirm(self, arm: Arm, seeds: list[int]) -> float:
-        for seed in seeds:
-            if seed == seeds[0] or self._has_time_for(arm.seconds):
-                self._run(arm, seed, "The best recipe", final=True)
-        self.team.gather(None)
-        results = (self.runner.result(arm, seed) for seed in seeds)
-        return self.team.from_leader(lambda: fmean(run.score(self.design.metric) for run in results if run))
+            best = won.largest
+            confirmed = self._confirm(best, fresh)
+        return team.from_leader(lambda: self._publish(self._summary(seeds, found, confirmed), best))
 
     def _design(self, choices: Choices) -> Design:
         if not (self.folder / DESIGN).exists():
-            make_design(choices, self.questions, self.index, self.deadline, self.team.size).write(self.folder / DESIGN)
+            make_design(choices, self.questions, self.source, self.deadline, self.team.size).write(self.folder / DESIGN)
         return Design.read(self.folder / DESIGN)
 
     def _announce(self) -> None:
@@ -86,21 +83,27 @@ class Study:
             note(f"Left out {skipped['name']}: {skipped['reason']}")
         for text in design.notes:
             note(text)
-        done = [design.arms[key].seconds for key, runs in self.earlier.items() for run in runs if run]
+        done = [arm.seconds for arm in design.arms.values() for seed in self.seeds if self.runner.is_done(arm, seed)]
         left = (design.seconds(seeds) - sum(done)) / self.team.size
         teachers = f", {len(design.teachers)} to train teachers" if design.teachers else ""
+        epochs = "1 epoch" if design.base["epochs"] == 1 else f"{design.base['epochs']:g} epochs"
+        arms = "1 arm" if len(design.arms) == 1 else f"{len(design.arms)} arms"
         note(
-            f"Study: {design.runs(seeds)} runs of {design.base['epochs']:g} epochs ({len(design.arms)} arms on "
+            f"Study: {design.runs(seeds)} runs of {epochs} ({arms} on "
             f"{seeds} seeds{teachers}, {min(seeds, MOST_CONFIRMATIONS)} to confirm the best)"
             f"{f', {len(done)} of them done' if done else ''}. Expect about {duration(left)}."
         )
 
-    def _run(self, arm: Arm, seed: int, title: str, **how: bool) -> None:
-        if result := self.runner.run(arm, seed, **how):
-            self.expected += arm.seconds + arm.feature_seconds * (result.seconds_alone == result.seconds)
+    def _run(self, arm: Arm, seed: int, title: str, purpose: Purpose) -> None:
+        saved_before = self.runner.features.seconds_saved
+        if result := self.runner.run(arm, seed, purpose):
+            has_shared_features = self.runner.features.seconds_saved > saved_before
+            self.expected += arm.seconds + (0 if has_shared_features else arm.feature_seconds)
             self.spent += result.seconds
-            outcome = f"{result.score(self.design.metric):.2f}" if result.metrics else "diverged"
-            note(f"{title}, seed {seed}: {outcome} in {duration(result.seconds)}")
+            outcome = f"{result.score(self.design.metric):.2f}%" if result.metrics else "diverged"
+            done = self.runner.count()
+            planned = max(done, self.design.runs(len(self.seeds)))
+            note(f"Run {done} of {planned}. {title}, seed {seed}: {outcome} in {duration(result.seconds)}")
 
     def _has_time_for(self, expected: float) -> bool:
         """Seeds that are added to a study later are not held to its first budget."""
@@ -109,56 +112,71 @@ class Study:
         slowdown = self.spent / self.expected if self.expected else 1
         return expected * slowdown < self.deadline.left() - self.seconds_before
 
-    def _results(self, seeds: list[int]) -> dict[str, list[Any]]:
-        return {key: [self.runner.result(arm, seed) for seed in seeds] for key, arm in self.design.arms.items()}
-
     def _is_complete(self, seed: int) -> bool:
-        return all(self.runner.result(arm, seed) for arm in self.design.arms.values())
+        return all(self.runner.is_done(arm, seed) for arm in self.design.arms.values())
 
-    def _conclude(self) -> tuple[list[int], list[dict[str, Any]], tuple[Arm, Arm, float]]:
+    def _conclude(self) -> tuple[int, list[dict[str, Any]], Winners]:
+        """How many seeds all arms have run on, each comparison's effect, and the best arms."""
         seeds = list(filter(self._is_complete, self.seeds))
         if len(seeds) < len(self.seeds):
             note(f"The time allowed only {len(seeds)} of the {len(self.seeds)} seeds.")
-        results = self._results(seeds)
+        results = {key: self.runner.results(arm, seeds) for key, arm in self.design.arms.items()}
         found = effects(self.design, results)
-        return seeds, found, best_arms(self.design, results, found, self.workshop)
+        return len(seeds), found, winners(self.design, results, found, self.workshop)
 
-    def _publish(self, seeds: list[int], found: list[dict[str, Any]], best: Arm, fresh: list[int]) -> dict[str, Any]:
-        design, metric = self.design, self.design.metric
-        confirmed = {seed: result for seed in fresh if (result := self.runner.result(best, seed))}
-        runs: list[Result] = [*confirmed.values(), *(run for arm in self._results(seeds).values() for run in arm)]
-        cramped = sum(bool(run.accumulate) for run in runs)
-        tests = [run.metrics.get(f"test_{metric}") for run in confirmed.values() if run.metrics]
-        study = {
-            "data": self.index.name,
-            "metric": metric,
+    def _confirm(self, arm: Arm, seeds: list[int]) -> dict[str, Any]:
+        for seed in seeds:
+            if seed == seeds[0] or self._has_time_for(arm.seconds):
+                self._run(arm, seed, "The best recipe", "confirmation")
+        self.team.wait()
+        return self.team.from_leader(lambda: self._confirmed(arm, [s for s in seeds if self.runner.is_done(arm, s)]))
+
+    def _confirmed(self, arm: Arm, seeds: list[int]) -> dict[str, Any]:
+        results, metric, test = self.runner.results(arm, seeds), self.design.metric, f"test_{self.design.metric}"
+        scores = [result.score(metric) for result in results]
+        has_test = any(test in (result.metrics or ()) for result in results)
+        return {
+            "changes": what_differs(arm, self.base),
+            "seeds": seeds,
+            "scores": scores,
+            "score": fmean(scores),
+            "test_score": fmean(result.score(test) for result in results) if has_test else None,
+        }
+
+    def _summary(self, seeds: int, found: list[dict[str, Any]], best: dict[str, Any]) -> dict[str, Any]:
+        design, cramped, images, step_seconds = self.design, 0, 0, 0.0
+        for result in self.runner.all_results():
+            cramped += bool(result.accumulate)
+            step_seconds += result.step_seconds
+            images = result.metrics["images"] if result.metrics else images
+        memory = [f"For lack of memory, {cramped} runs used more accumulation."] if cramped else []
+        return {
+            "data": self.source.index.name,
+            "metric": design.metric,
             "ladder": self.questions.ladder,
-            "seeds": len(seeds),
-            "images": next(run.metrics["images"] for run in runs if run.metrics),
-            "runs": len(runs) + len(design.teachers),
+            "seeds": seeds,
+            "images": images,
+            "runs": self.runner.count(),
             "confidence": round(100 * CONFIDENCE),
             "base": {"options": _options(design.base)},
             "effects": found,
             "skipped": design.skipped,
-            "notes": design.notes + [f"For lack of memory, {cramped} runs used more accumulation."] * bool(cramped),
-            "best": {
-                "changes": what_differs(best, self.base),
-                "seeds": list(confirmed),
-                "scores": [run.score(metric) for run in confirmed.values()],
-                "score": fmean(run.score(metric) for run in confirmed.values()),
-                "test_score": fmean(tests) if tests and None not in tests else None,  # type: ignore[arg-type]
-            },
-            "step_seconds": round(sum(run.step_seconds for run in runs), 2),
+            "notes": design.notes + memory,
+            "best": best,
+            "step_seconds": round(step_seconds, 2),
             "seconds": round(self.seconds_before + time.monotonic() - self.started, 2),
         }
+
+    def _publish(self, study: dict[str, Any], best: Arm) -> dict[str, Any]:
+        folder = self.folder
         self.runner.tidy()
         absent: dict[str, Any] = dict.fromkeys(OPTIONS)
-        with replacing(self.folder / BEST) as partial:
-            write_recipe(Recipe(**absent | self.runner.recipe(best)), partial)
-        write_csv(self.folder / TABLE, ({k: v for k, v in row.items() if not k.startswith("scores_")} for row in found))
-        write_study_page(self.folder / PAGE, study)
-        write_json(self.folder / STUDY, {"format_version": VERSION, **study})
-        return study | {"path": str(self.folder), "recipe": str(self.folder / BEST), "report": str(self.folder / PAGE)}
+        save_recipe(folder / BEST, Recipe(**absent | self.runner.recipe(best)))
+        rows = ({key: cell for key, cell in row.items() if not key.startswith("scores_")} for row in study["effects"])
+        write_csv(folder / TABLE, rows)
+        write_study_page(folder / PAGE, study)
+        write_versioned(folder / STUDY, study)
+        return study | {"path": str(folder), "recipe": str(folder / BEST), "report": str(folder / PAGE)}
 
 
 def _options(values: dict[str, Any]) -> list[str]:

@@ -9,7 +9,7 @@ import numpy as np
 from ..data.dataset import Dataset
 from ..data.index import Index
 from ..recipe import Recipe
-from ..runs.metrics import softmax
+from ..runs.metrics import by_parts, softmax
 from .confusion import MOST_CLASSES_IN_A_GRID, Confusion
 from .pictures import as_pixels, embed, with_heat
 from .run import PREDICTIONS, write_report
@@ -21,8 +21,7 @@ if TYPE_CHECKING:
     from ..runs.run import Run
 
 SECONDS_FOR_MAPS = 1.0
-_MISTAKES_SHOWN, _BATCH_SHOWN = 12, 16
-_LOGITS_AT_ONCE = 1_000_000
+_MISTAKES_SHOWN, BATCH_SHOWN = 12, 16
 
 
 def write_run_report(
@@ -39,10 +38,14 @@ def write_run_report(
 ) -> None:
     """Write report.html, report.json and predictions.csv.
 
-    `logits` are the calibrated ones of `data.val`. `batch` is a training step's images, from 0 to 1, and targets.
+    `logits` are those of `data.val`, not yet calibrated. `batch` is a training step's images, from 0 to 1, and targets.
     """
     labels, predicted = data.val.labels(data.classes), logits.argmax(1)
-    chances = _chances(logits, np.stack([predicted, labels], axis=1))
+    chances = by_parts(
+        lambda part, wanted: np.take_along_axis(softmax(part / run.card.temperature), wanted, 1).round(6),
+        logits,
+        np.stack([predicted, labels], axis=1),
+    )
 
     def row(at: int) -> dict[str, Any]:
         sample, (top, own) = data.val.samples[at], chances[at].tolist()
@@ -87,13 +90,6 @@ def write_run_report(
     )
 
 
-def _chances(logits: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Each image's probabilities of its `wanted` classes."""
-    step = max(1, _LOGITS_AT_ONCE // logits.shape[1])
-    parts = (slice(start, start + step) for start in range(0, len(logits), step))
-    return np.concatenate([np.take_along_axis(softmax(logits[part]), wanted[part], 1) for part in parts]).round(6)
-
-
 def _mistake_pictures(run: "Run", views: list[np.ndarray], predicted: np.ndarray) -> list[dict[str, Any]]:
     from .activation import activation_maps
 
@@ -107,7 +103,7 @@ def _mistake_pictures(run: "Run", views: list[np.ndarray], predicted: np.ndarray
 def _batch_pictures(images: "Tensor", targets: "Tensor", classes: list[str], smoothing: float) -> list[dict[str, Any]]:
     """Each picture with the one or two classes that it was mixed from, and their shares before smoothing."""
     floor = smoothing / (len(classes) - 1)
-    shares = (targets[:_BATCH_SHOWN].float().cpu().numpy() - floor) / ((1 - smoothing - floor) or 1)
+    shares = (targets[:BATCH_SHOWN].float().cpu().numpy() - floor) / ((1 - smoothing - floor) or 1)
     return [
         {
             "plain": embed(pixels),
@@ -115,5 +111,5 @@ def _batch_pictures(images: "Tensor", targets: "Tensor", classes: list[str], smo
                 (classes[number], float(row[number])) for number in np.argsort(-row)[:2] if row[number] >= 0.005
             ],
         }
-        for pixels, row in zip(as_pixels(images[:_BATCH_SHOWN]), shares, strict=True)
+        for pixels, row in zip(as_pixels(images[:BATCH_SHOWN]), shares, strict=True)
     ]

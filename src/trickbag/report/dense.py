@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
     from ..runs.run import Run
 
-_EXAMPLES, _BATCH_SHOWN = 6, 8
+_EXAMPLES, BATCH_SHOWN = 6, 8
 _SIDE = 520
 
 
@@ -61,7 +61,7 @@ def write_dense_report(
         pictures=[_beside_truth(run, interpreter, data, at) for at in shown],
         batch=[
             _drawn(interpreter, Image.fromarray(pixels), interpreter.from_batch(labels.cpu().numpy()), pixels.shape[:2])
-            for pixels, labels in zip(as_pixels(batch[0][:_BATCH_SHOWN]), batch[1], strict=False)
+            for pixels, labels in zip(as_pixels(batch[0]), batch[1], strict=True)
         ],
     )
 

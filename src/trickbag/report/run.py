@@ -8,10 +8,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ..formats import VERSION
 from ..recipe import OPTIONS, Recipe
 from ..recipe.options import spell
-from ..runs.folder import write_json
+from ..runs.folder import write_versioned
 from .axes import Axis, linear_axis
 from .page import METRIC_NAMES, without_folders, write_page
 
@@ -49,8 +48,7 @@ def write_report(
         if value is not None
     }
     scores = {name: value for name, value in metrics.items() if name not in ("format_version", "loss_curve")}
-    stored = {"format_version": VERSION, "metrics": scores, "recipe": options, "curves": curves, **figures}
-    write_json(folder / FIGURES, stored, indent=None)
+    write_versioned(folder / FIGURES, {"metrics": scores, "recipe": options, "curves": curves, **figures}, indent=None)
     epochs = history[-1]["epoch"] if history else recipe.epochs
     write_page(
         folder / PAGE,

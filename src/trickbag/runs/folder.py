@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..formats import check_version
+from ..formats import VERSION, check_version
+from ..recipe import Recipe, write_recipe
 
 RECIPE, CONFIG, WEIGHTS = "recipe.toml", "config.json", "model.safetensors"
 HISTORY, METRICS, SPLIT = "history.csv", "metrics.json", "split.json"
@@ -34,6 +35,16 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
     with replacing(path) as partial:
         partial.write_text(json.dumps(content, indent=indent) + "\n")
+
+
+def write_versioned(path: Path, content: dict[str, Any], indent: int | None = 2) -> None:
+    """What `read_json` reads."""
+    write_json(path, {"format_version": VERSION, **content}, indent)
+
+
+def save_recipe(path: Path, recipe: Recipe) -> None:
+    with replacing(path) as partial:
+        write_recipe(recipe, partial)
 
 
 def read_json(path: Path, advice: str = "") -> dict[str, Any]:

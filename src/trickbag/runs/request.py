@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..formats import VERSION
 from ..recipe import Choices, flag, read_recipe
 from ..recipe.options import MAY_CHANGE, NAME_OR_RUN, PATHS, STUDY_MAY_CHANGE, parse_option, spell
-from .folder import RECIPE, REQUEST, read_json, reading, write_json
+from .folder import RECIPE, REQUEST, read_json, reading, write_versioned
 
 _STUDIED = ("tricks", "vary", "ladder")  # Not the seeds: a study can be given more.
 
@@ -34,7 +33,7 @@ class Request:
             return cls(**stored)
 
     def write(self, folder: Path) -> None:
-        write_json(folder / REQUEST, {"format_version": VERSION, **asdict(self)})
+        write_versioned(folder / REQUEST, asdict(self))
 
     @property
     def may_change(self) -> tuple[str, ...]:

@@ -45,9 +45,10 @@ class Checkpoints:
 
     def save(self) -> None:
         started = time.monotonic()
+        if not (state := self.state()):
+            return  # It stays due.
         try:
-            if state := self.state():
-                _write(self.path, state)
+            _write(self.path, state)
             self.has_failed = False
         except OSError as error:  # Stopping would lose more than going on can.
             if not self.has_failed:

@@ -1,6 +1,5 @@
 """A detection or a segmentation run: its plan, its scores and its report."""
 
-from collections.abc import Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -11,63 +10,52 @@ import numpy as np
 from ..data.annotations import AnnotatedIndex
 from ..data.dataset import Split
 from ..data.dense_batches import BoxBatches, MaskBatches, dense_zoom
-from ..data.index import Index
 from ..deadline import Deadline
 from ..hardware import Hardware
 from ..planner.dense import plan_dense
 from ..recipe import Choices, Recipe
-from ..report.dense import write_dense_report
+from ..report.dense import BATCH_SHOWN, write_dense_report
 from ..runs.evaluation import refuse_nothing_to_score
 from ..runs.judges import interpreter_for
 from ..tasks.dense import DenseTask
 from ..tasks.detect import Detect
 from ..tasks.segment import Segment
-from .guards import diverged
-from .prepared import Prepared
-from .work import Score
-
-_BATCH_SHOWN = 8
+from .inventory import Entries
+from .source import DataSource
+from .work import Score, Work
 
 
-class DenseWork(Prepared):
-    def __init__(self, choices: Choices, index: Index, hardware: Hardware, deadline: Deadline | None) -> None:
+class DenseWork(Work):
+    _task: DenseTask
+
+    def __init__(self, choices: Choices, source: DataSource, hardware: Hardware, deadline: Deadline | None) -> None:
+        index = source.index
         assert isinstance(index, AnnotatedIndex)
         planned = plan_dense(choices, index, hardware, deadline)
-        super().__init__(choices, index, hardware, deadline, planned, dense_zoom(choices["crop_area"]))
+        super().__init__(choices, source, hardware, deadline, planned, dense_zoom(choices["crop_area"]))
         refuse_nothing_to_score(self.data.val.samples, index, "val")
         self.interpreter = interpreter_for(self.run.card)
         self.metric = self.interpreter.metric
 
-    def inventory(self) -> Iterator[tuple[str, bytes]]:
-        yield "the classes", ascii((self.data.classes, self.run.card.legend)).encode()
-        for name, split in self._splits():
-            samples: Any = split.samples
-            for sample, digest in zip(samples, split.digests, strict=True):
-                yield self.index.relative(sample), digest + name.encode() + sample.content
-
     def task(self, recipe: Recipe, deadline: Deadline | None, at_most: int | None = None) -> DenseTask:
         blueprint, legend = self.run.blueprint, self.run.card.legend
-        source = self._training_images(at_most), self.data, recipe, self.hardware.device
+        images = self._training_images(at_most), self.data, recipe, self.hardware.device
         assert blueprint.head
         if legend:
-            masks = MaskBatches(*source, legend, blueprint.head.strides[0])
-            self._task: DenseTask = Segment(self.model, blueprint, masks, recipe, self.hardware)
+            masks = MaskBatches(*images, legend, blueprint.head.strides[0])
+            self._task = Segment(self.model, blueprint, masks, recipe, self.hardware)
         else:
-            self._task = Detect(self.model, blueprint, BoxBatches(*source), recipe, self.hardware)
+            self._task = Detect(self.model, blueprint, BoxBatches(*images), recipe, self.hardware)
         return self._task
 
-    def score(self, final: bool) -> Score:
-        self._validated = findings = self._findings(self.data.val)
-        metrics = self.interpreter.scores(findings)
-        if final:
-            if not all(tensor.isfinite().all() for tensor in self.model.state_dict().values()):
-                raise diverged("the network's weights are not finite", self.choices["lr"])
-            test = self.interpreter.scores(self._findings(self.data.test)) if len(self.data.test) else {}
-            metrics |= {f"test_{name}": value for name, value in test.items()} | self._facts()
-        return Score(metrics, partial(self.interpreter.pseudo_values, findings))
+    def validate(self) -> Score:
+        findings = self._findings(self.data.val)
+        is_finite = all(tensor.isfinite().all() for tensor in self.model.state_dict().values())
+        samples = partial(self.interpreter.pseudo_values, findings)
+        return Score(self.interpreter.scores(findings), findings, is_finite, samples)
 
     def write_report(
-        self, folder: Path, recipe: Recipe, metrics: dict[str, Any], history: list[dict[str, Any]]
+        self, folder: Path, recipe: Recipe, metrics: dict[str, Any], history: list[dict[str, Any]], findings: Any
     ) -> None:
         write_dense_report(
             folder,
@@ -77,9 +65,19 @@ class DenseWork(Prepared):
             history=history,
             index=self.index,
             data=self.data,
-            findings=self._validated,
-            batch=self._task.batch(0, 1, slice(_BATCH_SHOWN)),
+            findings=findings,
+            batch=self._task.batch(0, 1, slice(BATCH_SHOWN)),
         )
+
+    def _data_entries(self) -> Entries:
+        yield "the classes", ascii((self.data.classes, self.run.card.legend)).encode()
+        for name, split in self._splits():
+            samples: Any = split.samples
+            for sample, digest in zip(samples, split.digests, strict=True):
+                yield self.index.relative(sample), digest + name.encode() + sample.content
+
+    def _test_metrics(self) -> dict[str, Any]:
+        return self.interpreter.scores(self._findings(self.data.test))
 
     def _rehearse_scoring(self, views: np.ndarray) -> None:
         self.interpreter.scores(list(map(self.interpreter.finding, self.run.forward(views), self.data.val.samples)))

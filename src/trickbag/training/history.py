@@ -1,9 +1,7 @@
 """What happened in each epoch."""
 
-import csv
 import math
 import time
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -11,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ..formats import VERSION
-from ..runs.folder import replacing
 from .guards import DivergenceWatch
 
 _STEPS_BETWEEN_READS = 10  # Reading a loss makes the host wait for the device.
@@ -61,20 +58,13 @@ class History:
         rows = [*self.rows[:-1], self.rows[-1] | {"score": last_score}]
         return [{score_name if key == "score" else key: value for key, value in row.items()} for row in rows]
 
-    def curve(self, epochs: float) -> list[list[float]]:
+    def curve(self) -> list[list[float]]:
         """[epoch, mean loss, mean rate] for even stretches of the run: finer than the rows of a short one."""
         total, done, points = sum(steps for steps, _, _ in self._stretches), 0.0, []
         for steps, losses, rates in self._stretches:
             done += steps
-            points.append([epochs * done / total, losses / steps, rates / steps])
+            points.append([self.rows[-1]["epoch"] * done / total, losses / steps, rates / steps])
         return points
-
-    @staticmethod
-    def write(rows: list[dict[str, Any]], path: Path) -> None:
-        with replacing(path) as partial, partial.open("w", newline="") as file:
-            writer = csv.DictWriter(file, list(rows[0]))
-            writer.writeheader()
-            writer.writerows(rows)
 
     def state(self) -> dict[str, Any]:
         return {

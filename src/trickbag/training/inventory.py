@@ -1,47 +1,69 @@
 """A list of a run's inputs, so that a resumed run, or another rank, can tell that it has the same data."""
 
+import hashlib
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from ..errors import InputError, some_of
 from ..formats import VERSION
-from ..runs.folder import INVENTORY, reading, replacing
+from ..runs.folder import INVENTORY, WEIGHTS, reading, replacing
+from ..team import Team
 
-Inventory = Callable[[], Iterable[tuple[str, bytes]]]
+# Each input's name, and bytes that change when its content, its label or its split does.
+Entries = Iterable[tuple[str, bytes]]
 
 
-def checksum(inventory: Inventory) -> int:
+def take_inventory(inventory: Callable[[], Entries], folder: Path, team: Team, earlier: int | None) -> int:
+    """Returns its checksum. A new run's inventory is written; a resumed run's must have the `earlier` checksum."""
+    written = team.from_leader(lambda: _write(folder, inventory())) if earlier is None else None
+    found = written if written is not None and team.is_leader else checksum(inventory())
+    if len(set(team.gather(found))) > 1:
+        raise InputError("The ranks do not all see the same images. Give each the same copy of the data.")
+    if earlier not in (None, found):
+        changes = team.from_leader(lambda: _changes(folder, inventory()))
+        raise InputError(
+            f"The data has changed since {folder} was started ({changes}). Put it back as it was, or train a new run."
+        )
+    return found
+
+
+def checksum(entries: Entries, write: Callable[[bytes], object] | None = None) -> int:
     total = 0
-    for name, content in inventory():
-        total = zlib.crc32(_line(name, content), total)
+    for line in _lines(entries):
+        total = zlib.crc32(line, total)
+        if write:
+            write(line)
     return total
 
 
-def write_inventory(folder: Path, inventory: Inventory) -> None:
+def weights_digest(path: Path) -> bytes:
+    """Of a run's weights, or of a file."""
+    with (path / WEIGHTS if path.is_dir() else path).open("rb") as weights:
+        return hashlib.file_digest(weights, "sha256").digest()
+
+
+def _write(folder: Path, entries: Entries) -> int:
     with replacing(folder / INVENTORY) as partial, partial.open("wb") as file:
         file.write(b"format_version %d\n" % VERSION)
-        file.writelines(_line(name, content) for name, content in inventory())
+        return checksum(entries, file.write)
 
 
-def refuse_changed_data(folder: Path, inventory: Inventory) -> None:
+def _changes(folder: Path, entries: Entries) -> str:
     with reading(folder / INVENTORY):
-        before = dict(_entries((folder / INVENTORY).read_bytes().splitlines(keepends=True)[1:]))
-    now = dict(_entries(_line(name, content) for name, content in inventory()))
+        before = _by_name((folder / INVENTORY).read_bytes().splitlines(keepends=True)[1:])
+    now = _by_name(_lines(entries))
     changes = {
         "missing or unreadable": [name for name in before if name not in now],
         "new": [name for name in now if name not in before],
         "with another content, label or split": [name for name in now if before.get(name, now[name]) != now[name]],
     }
-    listed = "; ".join(f"{how}: {some_of(names, 3)}" for how, names in changes.items() if names) or "another order"
-    raise InputError(
-        f"The data has changed since {folder} was started ({listed}). Put it back as it was, or train a new run."
-    )
+    return "; ".join(f"{how}: {some_of(names, 3)}" for how, names in changes.items() if names) or "another order"
 
 
-def _line(name: str, content: bytes) -> bytes:
-    return b"%08x %s\n" % (zlib.crc32(content), name.encode("unicode_escape"))
+def _lines(entries: Entries) -> Iterator[bytes]:
+    return (b"%08x %s\n" % (zlib.crc32(content), name.encode("unicode_escape")) for name, content in entries)
 
 
-def _entries(lines: Iterable[bytes]) -> Iterator[tuple[str, bytes]]:
-    return ((line[9:-1].decode("unicode_escape"), line[:8]) for line in lines)
+def _by_name(lines: Iterable[bytes]) -> dict[str, bytes]:
+    return {line[9:-1].decode("unicode_escape"): line[:8] for line in lines}

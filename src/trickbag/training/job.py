@@ -1,12 +1,11 @@
 """One run, from its choices to its folder; begun anew or carried on from its checkpoint."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -14,91 +13,79 @@ from ..console import note
 from ..data.index import Index
 from ..deadline import Deadline
 from ..errors import InputError, TrainingDiverged
-from ..formats import VERSION
 from ..hardware import Hardware, explaining_lack_of_memory, find_hardware
 from ..interrupts import interrupt, postponing_interrupts
 from ..planner import most_useful_epochs
-from ..recipe import Choices, Recipe, write_recipe
+from ..recipe import Choices, Recipe
 from ..recipe.options import MAY_CHANGE
-from ..runs import folder as files
-from ..runs.claim import remove_checkpoint
+from ..runs.folder import METRICS, RECIPE, save_recipe
 from ..runs.request import parsed, refuse_changed_recipe_file
+from ..runs.run import Run
 from ..team import ALONE, Team
 from .checkpoint import Checkpoints, State, read_checkpoint
 from .classification import Classification
 from .dense import DenseWork
 from .history import History
-from .inventory import checksum, refuse_changed_data, write_inventory
+from .inventory import take_inventory
 from .loop import Trainer
 from .pace import TimedPace, fixed_pace
+from .reserve import reserve_for_the_end
+from .saving import save_run
+from .source import DataSource
 from .work import Work
 
-_SCORING_MARGIN = 1.1
-_REPORT_SECONDS, _REPORT_IMAGES, _REPORT_SECONDS_A_ROW = 0.3, 24, 3e-5
-_FEWEST_STEPS = 5
+
+def make_work(choices: Choices, source: DataSource, hardware: Hardware, deadline: Deadline | None) -> Work:
+    return (Classification if source.index.task == "classify" else DenseWork)(choices, source, hardware, deadline)
 
 
-def make_work(choices: Choices, index: Index, hardware: Hardware, deadline: Deadline | None) -> Work:
-    return (Classification if index.task == "classify" else DenseWork)(choices, index, hardware, deadline)
-
-
-def train_run(choices: Choices, index: Index, folder: Path, started: float, team: Team = ALONE) -> Any:
-    """Returns the finished run, opened."""
-    job = Job(choices, index, folder, started, team)
-    with job.trained() as history:
-        work = job.work
-        metrics = work.score(final=True).metrics | {"steps": history.watch.steps, "resumed_from_step": job.first_step}
-        metrics = team.from_leader(lambda: _save(job, history, metrics))
-    run = work.opened(folder)
-    run.metrics = metrics  # Another machine's rank may not see the folder.
-    return run
-
-
-def _save(job: "Job", history: History, metrics: dict[str, Any]) -> dict[str, Any]:
-    folder, work, recipe = job.folder, job.work, job.recipe_as_run()
-    rows = history.table(f"val_{work.metric}", metrics[work.metric])
-    try:
-        _write_recipe(recipe, folder)
-        work.save(folder)
-        history.write(rows, folder / files.HISTORY)
-        so_far = {"seconds": job.seconds, "loss_curve": history.curve(job.trainer.epoch)}
-        work.write_report(folder, recipe, metrics | so_far, rows)
-        metrics = metrics | {"seconds": job.seconds}
-        files.write_json(folder / files.METRICS, {"format_version": VERSION, **metrics})  # Last: it marks the end.
-    except OSError as error:
-        raise InputError(
-            f"Could not save the run in {folder} ({error.strerror}). Put that right, then `trickbag resume {folder}`."
-        ) from error
-    remove_checkpoint(folder)
-    return metrics
+def train_run(choices: Choices, index: Index, folder: Path, started: float, team: Team = ALONE) -> Run:
+    return Job(choices, DataSource(index), folder, started, team).run()
 
 
 class Job:
-    def __init__(self, choices: Choices, index: Index, folder: Path, started: float, team: Team = ALONE) -> None:
-        self.index, self.folder, self.team = index, folder, team
-        self.saved = team.from_leader(self._read_checkpoint)
-        self.first_step = self.saved.facts["step"] if self.saved else 0
-        self.started = started - (self.saved.facts["seconds"] if self.saved else 0)
+    work: Work
+    trainer: Trainer
+    history: History
+
+    def __init__(self, choices: Choices, source: DataSource, folder: Path, started: float, team: Team = ALONE) -> None:
+        self.choices, self.source, self.folder, self.team = choices, source, folder, team
         self.hardware = find_hardware(choices.values.get("device", "auto"), team)
-        self.choices, self.budget = choices, choices["time"]
+        self.started, self.budget, self.first_step = started, choices["time"], 0
+        self.data_checksum: int | None = None
+        self.timed: TimedPace | None = None
+        self.saved = team.from_leader(self._read_checkpoint)
         if self.saved:  # What was chosen stays chosen, whatever the machine's speed is now.
-            held = parsed(self.saved.facts["recipe"])
-            self.budget = held.pop("time", None)
+            facts = self.saved.facts
+            held = parsed(facts["recipe"])
+            self.started -= facts["seconds"]
+            self.budget, self.first_step, self.data_checksum = held.pop("time", None), facts["step"], facts["data"]
             changes = {name: choices.options[name] for name in MAY_CHANGE if name in choices.options}
             self.choices = Choices(changes | {"device": str(self.hardware.device)}, held=held)
-        self.timed: TimedPace | None = None
-        self.before_training: Callable[[Work], None] = lambda _: None
 
-    @property
     def seconds(self) -> float:
         """Of all the commands that made the run, up to their last checkpoints."""
         return round(time.monotonic() - self.started, 2)
 
+    def run(self) -> Run:
+        """Train, score and save."""
+        with self.trained():
+            score = self.work.score(final=True)
+            steps = {"steps": self.trainer.step, "resumed_from_step": self.first_step}
+            score = replace(score, metrics=score.metrics | steps)
+            metrics = self.team.from_leader(
+                lambda: save_run(self.folder, self.work, self._recipe_as_run(), self.history, score, self.seconds)
+            )
+        run = self.work.run
+        run.path, run.metrics = self.folder, metrics  # Another machine's rank may not see the folder.
+        return run
+
     @contextmanager
-    def trained(self) -> Iterator[History]:
+    def trained(self) -> Iterator[None]:
         """Train. Within the block `work` has the final model; if the block fails, the training is not lost."""
         with self.hardware.tuned(), explaining_lack_of_memory():
-            self.trainer = trainer = self._set_up()
+            self._set_up()
+            trainer = self.trainer
             checkpoints = Checkpoints(self.folder, trainer.recipe.checkpoint_every, self._state)
             try:
                 self._train(checkpoints)
@@ -106,49 +93,56 @@ class Job:
                 if self.team.is_leader and trainer.step:
                     checkpoints.save()
                 raise
-            history = trainer.whole_history()
+            self.history = trainer.whole_history()
             try:
                 with trainer.final_weights(keep=True):
-                    yield history
+                    yield
             except TrainingDiverged:
                 raise
             except BaseException:
-                if self.team.is_leader and not (self.folder / files.METRICS).exists():
+                if self.team.is_leader and not (self.folder / METRICS).exists():
                     checkpoints.save()
                 raise
             self.work.model.requires_grad_(True)
 
-    def recipe_as_run(self) -> Recipe:
-        recipe = self.timed.as_run(self.work.image_count) if self.timed else self.trainer.recipe
-        return replace(recipe, accumulate=self.trainer.recipe.accumulate)
-
-    def _set_up(self) -> Trainer:
+    def _set_up(self) -> None:
+        saved = self.saved
         deadline = Deadline(self.started, self.budget) if self.budget else None
         # A budget that has let a run begin never refuses to let it go on.
-        self.work = work = make_work(self.choices, self.index, self.hardware, None if self.saved else deadline)
+        self.work = work = make_work(self.choices, self.source, self.hardware, None if saved else deadline)
         recipe = replace(self.choices.recipe(), time=self.budget)
-        self.before_training(work)
-        self._check_data()
+        self._begin(recipe)
+        if saved:
+            work.model.load_state_dict(saved.under("model/"))  # Frozen stages may be run before the loop.
+        deadline = deadline and reserve_for_the_end(deadline, work, may_refuse=not saved)
+        task = work.task(replace(recipe, fit_head=False), None) if saved else work.task(recipe, deadline)
+        self.trainer = Trainer(task, recipe, self.hardware, saved)
+        if deadline:
+            self.timed = self._timed_pace(deadline)
+        self.saved = None  # Its tensors need not outlive their copies.
+
+    def _begin(self, recipe: Recipe) -> None:
+        """Once the data is decoded: check it, and say what the run is about to do."""
+        self.data_checksum = take_inventory(self.work.inventory, self.folder, self.team, self.data_checksum)
         if self.saved:
             note(f"Resuming {self.folder} after step {self.first_step:,}.")
-            work.model.load_state_dict(self.saved.under("model/"))  # Frozen stages may be run before the loop.
         else:
-            self.team.from_leader(lambda: _write_recipe(recipe, self.folder))
-            work.announce()
-        if deadline:
-            deadline = self._reserve_for_scoring(deadline, recipe)
-            most_epochs = most_useful_epochs(recipe.pretrained, recipe.task)
-            most_steps = round(most_epochs * work.image_count / recipe.batch_size)
-            taken = self.saved.facts["pace"] if self.saved else None
-            self.timed = TimedPace(recipe, deadline.end, most_steps, taken, self.team)
-        task = work.task(replace(recipe, fit_head=False), None) if self.saved else work.task(recipe, deadline)
-        saved, self.saved = self.saved, None  # Its tensors need not outlive their copies.
-        return Trainer(task, recipe, self.hardware, saved)
+            self.team.from_leader(lambda: save_recipe(self.folder / RECIPE, recipe))
+            self.work.announce()
+
+    def _timed_pace(self, deadline: Deadline) -> TimedPace:
+        recipe, end, taken = self.trainer.recipe, deadline.end, None
+        most_epochs = most_useful_epochs(recipe.pretrained, recipe.task)
+        most_steps = round(most_epochs * self.work.image_count / recipe.batch_size)
+        if self.saved:  # However long it took to start again, the schedule keeps half of what it had left.
+            had_left = end - self.started - self.saved.facts["seconds"]
+            end, taken = max(end, time.monotonic() + had_left / 2), self.saved.facts["pace"]
+        return TimedPace(recipe, end, most_steps, taken, self.team)
 
     def _train(self, checkpoints: Checkpoints) -> None:
         trainer, work = self.trainer, self.work
         pace = self.timed or islice(fixed_pace(trainer.recipe, work.image_count), trainer.step, None)
-        steps = trainer.steps(pace, validate=lambda: work.score(final=False).metrics[work.metric])
+        steps = trainer.steps(pace, validate=lambda: work.validate().metrics[work.metric])
         with postponing_interrupts() as received, closing(steps):  # type: ignore[type-var]
             for _ in steps:
                 if stop := self.team.highest(received()):
@@ -161,36 +155,16 @@ class Job:
         if self.timed and self.timed.was_cut_short:
             note("The time ran out before the schedule ended, so the model is undertrained. Allow more time.")
 
+    def _recipe_as_run(self) -> Recipe:
+        recipe = self.timed.as_run(self.work.image_count) if self.timed else self.trainer.recipe
+        return replace(recipe, accumulate=self.trainer.recipe.accumulate)
+
     def _state(self) -> State | None:
-        pace = self.timed and self.timed.counts_up_to(self.trainer.step)
-        return self.trainer.state(recipe=vars(self.trainer.recipe), pace=pace, seconds=self.seconds, data=self.data)
+        trainer = self.trainer
+        pace = self.timed and self.timed.counts_up_to(trainer.step)
+        return trainer.state(recipe=vars(trainer.recipe), pace=pace, seconds=self.seconds(), data=self.data_checksum)
 
     def _read_checkpoint(self) -> State | None:
         if saved := read_checkpoint(self.folder):
             refuse_changed_recipe_file(self.folder, parsed(saved.facts["recipe"]))
         return saved
-
-    def _check_data(self) -> None:
-        inventory = self.work.inventory
-        self.data = checksum(inventory)
-        if len(set(self.team.gather(self.data))) > 1:
-            raise InputError(f"The ranks do not all see the same images in {self.index.root}. Give each the same copy.")
-        if not self.saved:
-            self.team.from_leader(lambda: write_inventory(self.folder, inventory))
-        elif self.saved.facts["data"] != self.data:
-            self.team.from_leader(lambda: refuse_changed_data(self.folder, inventory))
-
-    def _reserve_for_scoring(self, deadline: Deadline, recipe: Recipe) -> Deadline:
-        """Time a little scoring, and refuse a budget that leaves no room to train beside the whole of it."""
-        an_image = self.work.seconds_to_score_an_image()
-        scoring = _SCORING_MARGIN * an_image * (self.work.validation_count + self.work.test_count) / self.team.size
-        scoring += _REPORT_SECONDS + _REPORT_IMAGES * an_image + _REPORT_SECONDS_A_ROW * self.work.validation_count
-        if not self.saved:
-            steps = _FEWEST_STEPS * 3 * an_image * recipe.batch_size / self.team.size
-            self.team.from_leader(lambda: deadline.require(scoring + steps, "a few steps and scoring"))
-        return replace(deadline, reserved=scoring)
-
-
-def _write_recipe(recipe: Recipe, folder: Path) -> None:
-    with files.replacing(folder / files.RECIPE) as partial:
-        write_recipe(recipe, partial)

@@ -1,67 +1,185 @@
 """What a run needs from its kind of task. Checkpoints, time budgets, ranks and studies are the same for all."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Protocol
+from statistics import median
+from typing import Any
 
-from torch import nn
+import numpy as np
 
+from ..console import note
+from ..data.annotations import AnnotatedIndex
+from ..data.dataset import Split
+from ..data.preprocess import Preprocess
 from ..deadline import Deadline
-from ..recipe import Recipe
+from ..hardware import Hardware
+from ..planner import Plan, fit_to_image_count
+from ..recipe import Choices, Recipe
+from ..runs.card import Card, Fingerprints, Seen, data_identity
+from ..runs.config import save_model
+from ..runs.folder import SPLIT
+from ..runs.predictor import batched
+from ..runs.run import Run, read_seen
+from ..runs.split_file import write_split
 from ..tasks.memo import FeatureMemo
+from .announce import announce
+from .guards import diverged
+from .inventory import Entries, weights_digest
 from .loop import Task
-
-TEACHER = "the teacher"  # Its name in an inventory.
+from .source import DataSource
 
 
 @dataclass(frozen=True)
 class Score:
+    """On the validation images."""
+
     metrics: dict[str, Any]
+    findings: Any  # What the network made of each image, for the report.
+    is_finite: bool
     # For a study's intervals: values whose mean is the headline score, and which vary as it would on other images.
     # One for each validation image, or jackknife pseudo-values of blocks of them; in the same order in every run.
     samples: Callable[[], list[float]]
     groups: list[str | None] | None = None  # Samples of one group are not independent.
 
 
-class Work(Protocol):
-    """Made from (choices, index, hardware, deadline): it builds the network and settles every choice.
+class Work(ABC):
+    """Making one builds the network and settles every choice, for which it decodes the data too.
 
-    It needs the training images' number for that, so it decodes the data too. All ranks call all but the last two.
+    Only the leader calls `save` and `write_report`; all ranks call the rest.
     """
 
-    model: nn.Module
     metric: str  # The headline score's name among the metrics.
-    image_count: int
-    validation_count: int
-    test_count: int
-    memo: FeatureMemo  # A study gives all its runs the same one.
 
-    def announce(self) -> None:
-        """Say what the run is about to do."""
+    def __init__(
+        self,
+        choices: Choices,
+        source: DataSource,
+        hardware: Hardware,
+        deadline: Deadline | None,
+        planned: Plan,
+        zoom: float,
+        teacher: Path | None = None,
+    ) -> None:
+        self.choices, self.source, self.hardware, self.planned = choices, source, hardware, planned
+        self.index, self.teacher_folder = source.index, teacher
+        self.features = FeatureMemo()  # A study gives all its runs the same one.
+        self.known = _already_trained_on(planned, teacher)
+        levels = planned.start.card.preprocess.levels if planned.start and planned.start.card else None
+        preprocess = Preprocess(choices["size"], choices["resize"], choices["crop_fraction"] or 1.0, levels)
+        self.data = source.prepare(preprocess, zoom, choices["val_fraction"], self.known, deadline)
+        self.image_count = len(self.data.train)
+        fit_to_image_count(choices, planned, self.image_count, hardware)
+        self.model = hardware.place(planned.model)
+        legend = self.index.legend if isinstance(self.index, AnnotatedIndex) else None
+        card = Card(self.data.classes, self.data.preprocess, task=self.index.task, legend=legend)
+        self.run = Run(Path(), self.model, planned.blueprint, card)
 
-    def warnings(self) -> list[str]:
-        """What makes the score misleading. `announce` says it too."""
-
-    def inventory(self) -> Iterable[tuple[str, bytes]]:
-        """Each input's name, and bytes that change when its content, its label or its split does."""
-
+    @abstractmethod
     def task(self, recipe: Recipe, deadline: Deadline | None, at_most: int | None = None) -> Task:
         """With `at_most`, on only so many of the training images, to time a few steps."""
 
+    @abstractmethod
+    def validate(self) -> Score:
+        """Each validation image is scored once, over all ranks."""
+
+    @abstractmethod
+    def write_report(
+        self, folder: Path, recipe: Recipe, metrics: dict[str, Any], history: list[dict[str, Any]], findings: Any
+    ) -> None: ...
+
+    @abstractmethod
+    def _data_entries(self) -> Entries: ...
+
+    @abstractmethod
+    def _test_metrics(self) -> dict[str, Any]: ...
+
+    def announce(self) -> None:
+        announce(self.choices, self.data, self.planned)
+        for warning in self.warnings():
+            note(warning)
+
+    def warnings(self) -> list[str]:
+        """What makes the score misleading."""
+        if self.known and (overlap := self._seen.count_trained(self.data.val.digests + self.data.test.digests)):
+            return [
+                f"The start or the teacher has learnt {overlap:,} of the scored images: the score will be too high."
+            ]
+        return []
+
+    def inventory(self) -> Entries:
+        if self.teacher_folder:
+            yield "the teacher", weights_digest(self.teacher_folder)
+        yield from self._data_entries()
+
+    def data_checksum(self) -> int:
+        """Of the images, their labels and the split."""
+        return self.source.checksum(self._data_entries())
+
     def seconds_to_score_an_image(self) -> float:
         """Measured, on one rank."""
+        some = islice(self.data.val.views(), self.choices["batch_size"])
+        views = next(batched(some, self.choices["size"], self.run.pixels_a_batch))
+        timings = []
+        with self.run.for_many_batches():
+            for _ in range(3):
+                started = time.monotonic()
+                self._rehearse_scoring(views)
+                timings.append((time.monotonic() - started) / len(views))
+        reading = max(split.store.seconds_to_read_an_image() for split in (self.data.val, self.data.test))
+        return median(timings) + reading
 
     def score(self, final: bool) -> Score:
-        """On the validation images, each once over all ranks. A final score adds the test split and other facts."""
-
-    def opened(self, folder: Path) -> Any:
-        """The trained model, as `load(folder)` would give it."""
-
-    def write_report(
-        self, folder: Path, recipe: Recipe, metrics: dict[str, Any], history: list[dict[str, Any]]
-    ) -> None:
-        """After the final score."""
+        """Of the trained model. A final score adds the test split and other facts."""
+        score = self.validate()
+        if not score.is_finite:
+            raise diverged("the network's values are not finite", self.choices["lr"])
+        if not final:
+            return score
+        test = self._test_metrics() if len(self.data.test) else {}
+        metrics = score.metrics | {f"test_{name}": value for name, value in test.items()}
+        return replace(score, metrics=metrics | self._conclude(score))
 
     def save(self, folder: Path) -> None:
-        """Write the split, the weights and their config."""
+        write_split(folder, self.index, self.data, self._seen)
+        save_model(folder, self.model, self.run.blueprint, self.run.card)
+
+    def _conclude(self, score: Score) -> dict[str, Any]:
+        """The facts that only a final score has."""
+        return {
+            "classes": self.data.classes,
+            "train_images": self.image_count,
+            "trained_on": self._seen.count_trained(self.data.val.digests),
+            "unreadable": len(self.data.unreadable),
+            "leaked": len(self.data.leaked),
+        }
+
+    def _rehearse_scoring(self, views: np.ndarray) -> None:
+        self.run.forward(views)
+
+    def _splits(self) -> Iterator[tuple[str, Split]]:
+        return zip(("train", "val", "test"), (self.data.train, self.data.val, self.data.test), strict=True)
+
+    def _training_images(self, at_most: int | None) -> Split:
+        return self.data.train.where(np.arange(self.image_count) < at_most) if at_most else self.data.train
+
+    def _this_ranks(self, split: Split) -> Split:
+        is_mine = np.zeros(len(split), dtype=bool)
+        is_mine[self.hardware.team.share(len(split))] = True
+        return split.where(is_mine)
+
+    @cached_property
+    def _seen(self) -> Seen:
+        return Seen(data_identity(self.index), chain(self.known, self.data.train.digests), self.data.val.digests)
+
+
+def _already_trained_on(planned: Plan, teacher: Path | None) -> Fingerprints:
+    """What a starting run or a teacher was trained on shapes this model too."""
+    ancestors = [teacher] if teacher else []
+    if planned.start and planned.start.card:
+        ancestors.append(planned.start.path if planned.start.path.is_dir() else planned.start.path.parent)
+    return Fingerprints(chain(*(read_seen(path).trained for path in ancestors if (path / SPLIT).exists())))

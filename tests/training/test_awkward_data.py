@@ -78,6 +78,14 @@ def test_one_spoilt_picture_does_not_make_eval_score_the_training_images(train, 
     assert (scored["split"], scored["images"], scored["trained_on"]) == ("val", 3, 0)
 
 
+def test_eval_of_a_runs_own_data_opens_only_the_held_out_files(train, root):
+    run = train(make_classes(root, {"blue": 10, "red": 10}))
+    for name in run.split["train"]:
+        (root / name).write_text("")
+    scored = trickbag.evaluate(run, root)
+    assert (scored["images"], scored["unreadable"], scored["top1"]) == (4, 0, run.metrics["top1"])
+
+
 def test_groups_and_copies_stay_on_one_side(train, root):
     make_classes(root, {"blue": 12, "red": 12})
     rows = [f"{label}/{n}.png,{label},patient{n // 2}" for label in ("blue", "red") for n in range(12)]

@@ -11,6 +11,7 @@ from ..data.decode import Unreadable
 from ..data.index import Index, Sample, split_named
 from ..errors import InputError, some_of
 from .card import Fingerprints, data_identity
+from .folder import SPLIT, read_json
 from .judges import judge_for
 from .predictor import Predictor
 
@@ -88,7 +89,15 @@ def _select(model: Predictor, index: Index, name: str) -> tuple[list[Sample], Fi
     if not has_validation(index):
         if name == "val":
             note("The data has no validation split: scoring the images that the run held out.")
-            return training_pool(index), model.seen.validated
+            return _perhaps_held_out(model, index), model.seen.validated
         if name == "train" and data_identity(index) == model.seen.data:
             return training_pool(index), model.seen.trained
     return [sample for sample in index.samples if (sample.split or "train") == name], None
+
+
+def _perhaps_held_out(model: Predictor, index: Index) -> list[Sample]:
+    """A run folder names the files of its own data, which spares decoding the others."""
+    if not (model.path / SPLIT).exists() or data_identity(index) != model.seen.data:
+        return training_pool(index)
+    names = read_json(model.path / SPLIT)["val"]
+    return [sample for sample in training_pool(index) if index.relative(sample) in names]

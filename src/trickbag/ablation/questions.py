@@ -106,12 +106,12 @@ class Questions:
             return [toggle for toggle in toggles if not (toggle.on and toggle.off)]
         found = [_toggle(name, base) for name in self.tricks]
         for option, texts in self.vary.items():
-            first, *others = ({option: parse_option(option, text)} for text in texts)
-            name = flag(option)[2:]
-            sides = [(other, first) for other in others] or [(first, {})]
-            for text, (on, off) in zip(texts[-len(sides) :], sides, strict=True):
-                is_alone = len(sides) == 1 and name not in self.tricks
-                found.append(Comparison(name if is_alone else f"{name}={text}", option, on, off, is_of_values=True))
+            # The others are compared with the first value, and a lone value with the base.
+            off, tried = ({option: parse_option(option, texts[0])}, texts[1:]) if len(texts) > 1 else ({}, texts)
+            name = flag(option).removeprefix("--")
+            for text in tried:
+                title = name if len(tried) == 1 and name not in self.tricks else f"{name}={text}"
+                found.append(Comparison(title, option, {option: parse_option(option, text)}, off, is_of_values=True))
         return found
 
 
@@ -128,9 +128,8 @@ def _toggle(name: str, base: Values) -> Comparison:
         now = f"{now}b" if now == f"resnet{depth}" else now
     is_an_amount = OPTIONS[option].kind is not SWITCH and not OPTIONS[option].kind.choices and option != "model"
     is_on = now == trick.on or (is_an_amount and now not in (None, trick.off))
-    return Comparison(
-        name, option, {} if is_on else {option: trick.on}, {} if now == trick.off else {option: trick.off}
-    )
+    on, off = {} if is_on else {option: trick.on}, {} if now == trick.off else {option: trick.off}
+    return Comparison(name, option, on, off)
 
 
 def _is_worth_trying(trick: Trick, low_precision: str | None) -> bool:
@@ -155,7 +154,7 @@ def _trick_name(text: str) -> str:
     if name in TRICKS or len(_tricks_of(name)) == 1:
         return name
     if name.replace("-", "_") in OPTIONS:
-        kinds = f"name one of {', '.join(_tricks_of(name))}, or " * bool(_tricks_of(name))
+        kinds = f"name one of {', '.join(_tricks_of(name))}, or " if _tricks_of(name) else ""
         raise InputError(f"{name} is an option with many values: {kinds}use --vary {name}=A,B.")
     hint = did_you_mean(name, TRICKS) or f" The tricks are {', '.join(TRICKS)}."
     raise InputError(f"There is no trick named {text!r}.{hint}")

@@ -52,7 +52,8 @@ class Difference:
             for seeds in range(max(self.seeds + (factor == 1), _FEWEST_SEEDS_TO_ADVISE), most + 1):
                 error = math.sqrt(self.seed_variance / seeds + self.image_variance / factor)
                 if self._half_width(seeds, factor) + ndtri(_POWER) * error < size:
-                    images = f" and {float(f'{factor * self.images:.2g}'):,.0f} validation images" * (factor > 1)
+                    rounded = float(f"{factor * self.images:.2g}")
+                    images = f" and {rounded:,.0f} validation images" if factor > 1 else ""
                     return f"About {seeds} seeds{images} would settle {change}."
         return f"No likely number of seeds or images would settle {change} beside this noise."
 

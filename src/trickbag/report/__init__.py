@@ -1,4 +1,4 @@
-"""Pages and tables for people to read: a run's report and a study's page. Importing this needs no PyTorch."""
+"""Pages and tables for people to read: a run's report and a study's page."""
 
 from .classification import write_run_report
 from .spreadsheet import write_csv

@@ -2,23 +2,21 @@
 
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from ..data.dataset import Dataset
 from ..data.index import Index
 from ..recipe import Recipe
 from ..runs.metrics import by_parts, softmax
+from ..runs.run import Run
+from .activation import activation_maps
 from .confusion import MOST_CLASSES_IN_A_GRID, Confusion
 from .pictures import as_pixels, embed, with_heat
 from .run import PREDICTIONS, write_report
 from .spreadsheet import write_csv
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from ..runs.run import Run
 
 SECONDS_FOR_MAPS = 1.0
 _MISTAKES_SHOWN, BATCH_SHOWN = 12, 16
@@ -26,14 +24,14 @@ _MISTAKES_SHOWN, BATCH_SHOWN = 12, 16
 
 def write_run_report(
     folder: Path,
-    run: "Run",
+    run: Run,
     *,
     recipe: Recipe,
     metrics: dict[str, Any],
     history: list[dict[str, Any]],
     data: Dataset,
     logits: np.ndarray,
-    batch: tuple["Tensor", "Tensor"],
+    batch: tuple[Tensor, Tensor],
     index: Index,
 ) -> None:
     """Write report.html, report.json and predictions.csv.
@@ -90,9 +88,7 @@ def write_run_report(
     )
 
 
-def _mistake_pictures(run: "Run", views: list[np.ndarray], predicted: np.ndarray) -> list[dict[str, Any]]:
-    from .activation import activation_maps
-
+def _mistake_pictures(run: Run, views: list[np.ndarray], predicted: np.ndarray) -> list[dict[str, Any]]:
     maps = activation_maps(run.model, run.blueprint, views, predicted.tolist(), SECONDS_FOR_MAPS)
     pictures: list[dict[str, Any]] = [{"plain": embed(view), "map": None, "was_tried": False} for view in views]
     for picture, view, heat in zip(pictures, views, maps, strict=False):
@@ -100,7 +96,7 @@ def _mistake_pictures(run: "Run", views: list[np.ndarray], predicted: np.ndarray
     return pictures
 
 
-def _batch_pictures(images: "Tensor", targets: "Tensor", classes: list[str], smoothing: float) -> list[dict[str, Any]]:
+def _batch_pictures(images: Tensor, targets: Tensor, classes: list[str], smoothing: float) -> list[dict[str, Any]]:
     """Each picture with the one or two classes that it was mixed from, and their shares before smoothing."""
     floor = smoothing / (len(classes) - 1)
     shares = (targets[:BATCH_SHOWN].float().cpu().numpy() - floor) / ((1 - smoothing - floor) or 1)

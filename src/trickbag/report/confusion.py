@@ -56,9 +56,8 @@ class Confusion:
             classes = list(dict.fromkeys(number for cell in self.mixups for number in cell[:2]))
             classes = classes[:MOST_CLASSES_IN_A_GRID]
         counts = [[self.cells[label, guess] for guess in classes] for label in classes]
-        return Grid(
-            classes, counts, [self.images[label] - sum(row) for label, row in zip(classes, counts, strict=True)]
-        )
+        elsewhere = [self.images[label] - sum(row) for label, row in zip(classes, counts, strict=True)]
+        return Grid(classes, counts, elsewhere)
 
     @property
     def classes_a_square(self) -> int:
@@ -69,9 +68,8 @@ class Confusion:
         side = math.ceil(self.class_count / self.classes_a_square)
         right, wrong = np.zeros((2, side, side))
         for (label, guess), count in self.cells.items():
-            (right if label == guess else wrong)[label // self.classes_a_square, guess // self.classes_a_square] += (
-                count
-            )
+            squares = right if label == guess else wrong
+            squares[label // self.classes_a_square, guess // self.classes_a_square] += count
         # Mistakes get a scale of their own, or the diagonal would outshine them all.
         right, wrong = right / max(1, right.max()), wrong / max(1, wrong.max())
         strength = np.maximum(right, wrong)

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image
+from torch import Tensor
 
 from ..data.dataset import Dataset
 from ..data.index import Index
@@ -13,14 +14,10 @@ from ..recipe import Recipe
 from ..runs.boxes import LEAST_SCORE
 from ..runs.interpreter import Interpreter
 from ..runs.judges import interpreter_for
+from ..runs.run import Run
 from .pictures import as_pixels, embed
 from .run import PREDICTIONS, write_report
 from .spreadsheet import write_csv
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from ..runs.run import Run
 
 _EXAMPLES, BATCH_SHOWN = 6, 8
 _SIDE = 520
@@ -28,7 +25,7 @@ _SIDE = 520
 
 def write_dense_report(
     folder: Path,
-    run: "Run",
+    run: Run,
     *,
     recipe: Recipe,
     metrics: dict[str, Any],
@@ -36,7 +33,7 @@ def write_dense_report(
     index: Index,
     data: Dataset,
     findings: Sequence[Any],
-    batch: tuple["Tensor", ...],
+    batch: tuple[Tensor, ...],
 ) -> None:
     """Write report.html, report.json and predictions.csv. `findings` are those of `data.val`."""
     interpreter = interpreter_for(run.card)
@@ -45,8 +42,9 @@ def write_dense_report(
     rows = [{"path": index.relative(sample)} | tally for sample, tally in zip(data.val.samples, tallies, strict=True)]
     write_csv(folder / PREDICTIONS, rows)
     # The two worst, then evenly on to the best, so that the page neither flatters nor frightens.
-    ranks = np.unique(np.append(np.linspace(1, len(rows) - 1, _EXAMPLES - 1).round(), 0).clip(0, len(rows) - 1))
-    shown = worst_first[ranks.astype(int)].tolist()
+    last = len(rows) - 1
+    ranks = {0, *(round(rank) for rank in np.linspace(min(1, last), last, _EXAMPLES - 1).tolist())}
+    shown = worst_first[sorted(ranks)].tolist()
     write_report(
         folder,
         "dense.html",
@@ -66,12 +64,11 @@ def write_dense_report(
     )
 
 
-def _beside_truth(run: "Run", interpreter: Interpreter, data: Dataset, at: int) -> list[str]:
+def _beside_truth(run: Run, interpreter: Interpreter, data: Dataset, at: int) -> list[str]:
     sample: Any = data.val.samples[at]
     view = data.val.store.image(data.val.rows[at])
-    top, left, height, width = (
-        (data.preprocess.placement(sample.shape) * np.tile(view.shape[:2], 2)).round().astype(int)
-    )
+    placement = data.preprocess.placement(sample.shape) * np.tile(view.shape[:2], 2)
+    top, left, height, width = placement.round().astype(int)
     image = Image.fromarray(view[top : top + height, left : left + width])
     found = interpreter.confident(interpreter.answer(run.forward(view[None].copy())[0], sample.shape), LEAST_SCORE)
     return [_drawn(interpreter, image, answer, sample.shape) for answer in (interpreter.truth(sample), found)]

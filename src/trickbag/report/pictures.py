@@ -2,13 +2,10 @@
 
 import base64
 import io
-from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from torch import Tensor
 
 _LONGEST_LOSSLESS_SIDE = 64
 _HEAT_STOPS = (0, 0.35, 0.7, 1)
@@ -25,7 +22,7 @@ def embed(pixels: np.ndarray, longest_side: int = 224) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def as_pixels(images: "Tensor") -> np.ndarray:
+def as_pixels(images: Tensor) -> np.ndarray:
     """(N, 3, height, width) from 0 to 1, as (N, height, width, 3) bytes."""
     return (images.detach().float().clamp(0, 1) * 255).round().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
 

@@ -47,9 +47,9 @@ def write_report(
         for name, value in asdict(recipe).items()
         if value is not None
     }
-    scores = {name: value for name, value in metrics.items() if name not in ("format_version", "loss_curve")}
+    scores = {name: value for name, value in metrics.items() if name != "loss_curve"}
     write_versioned(folder / FIGURES, {"metrics": scores, "recipe": options, "curves": curves, **figures}, indent=None)
-    epochs = history[-1]["epoch"] if history else recipe.epochs
+    epochs = history[-1]["epoch"]
     write_page(
         folder / PAGE,
         template,
@@ -66,8 +66,11 @@ def write_report(
 
 def _curves(history: list[dict[str, Any]], loss_curve: Sequence[Sequence[float]] | None) -> dict[str, list[Point]]:
     steps = loss_curve or [(row["epoch"], row["loss"], row["lr"]) for row in history]
-    curves = {"loss": _thinned((step[0], step[1]) for step in steps), "lr": _thinned((s[0], s[2]) for s in steps)}
-    for column in history[-1] if history else ():
+    curves = {
+        "loss": _thinned((epoch, loss) for epoch, loss, _ in steps),
+        "lr": _thinned((epoch, lr) for epoch, _, lr in steps),
+    }
+    for column in history[-1]:
         if column.startswith("val_"):
             curves[column] = _thinned((row["epoch"], row.get(column)) for row in history)
     return curves

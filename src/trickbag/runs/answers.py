@@ -15,6 +15,7 @@ from ..errors import InputError
 from ..recipe.kinds import number
 from .boxes import LEAST_SCORE
 from .card import Card
+from .folder import numbered
 from .judges import interpreter_for
 from .masks import MaskInterpreter
 from .metrics import softmax
@@ -46,7 +47,7 @@ class Answers:
                 if out is not None:
                     raise InputError(f"{home} lies in {data}, which is never written to. Choose another --out.")
                 home = data.resolve().parent
-        free = (home / (_DEFAULT_FOLDER + f"-{n}" * (n > 1)) for n in count(1))
+        free = (home / numbered(_DEFAULT_FOLDER, n) for n in count(1))
         self.folder = home if out is not None else next(folder for folder in free if not folder.exists())
 
     def result(self, source: Source, output: np.ndarray) -> dict[str, Any]:
@@ -77,7 +78,7 @@ class Answers:
             self.folder.mkdir(parents=True, exist_ok=True)
             while True:
                 repeat = self._repeats[stem + ending] = self._repeats.get(stem + ending, 0) + 1
-                path = self.folder / (stem + f"-{repeat}" * (repeat > 1) + ending)
+                path = self.folder / (numbered(stem, repeat) + ending)
                 with suppress(FileExistsError), path.open("xb") as file:
                     image.save(file, quality=90)
                     return str(path)

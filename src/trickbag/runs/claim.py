@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from ..console import note
 from ..errors import InputError
-from .folder import CHECKPOINT, INVENTORY, METRICS, PARTIAL, RECIPE, REQUEST, STUDY
+from .folder import CHECKPOINT, INVENTORY, METRICS, PARTIAL, RECIPE, REQUEST, STUDY, numbered
 from .request import Request
 
 _LOCK = ".lock"
@@ -30,7 +30,7 @@ def claiming(
     Without `out`, that is the first free name under runs/; an unfinished one counts only with `carries_on`.
     """
     with ExitStack() as held:
-        for folder in _numbered(name, data_root) if out is None else [Path(out).expanduser()]:
+        for folder in _default_folders(name, data_root) if out is None else [Path(out).expanduser()]:
             if folder.resolve().is_relative_to(data_root.resolve()):
                 raise InputError(f"{folder} lies in the data folder, which is never written to. Choose another --out.")
             if out is None and _contents(folder) and (not carries_on or (folder / STUDY).exists()):
@@ -119,7 +119,7 @@ def _contents(folder: Path) -> set[str]:
     return {path.name for path in folder.iterdir() if path.name != _LOCK and not path.match(f".*{PARTIAL}")}
 
 
-def _numbered(name: str, data_root: Path) -> Iterator[Path]:
+def _default_folders(name: str, data_root: Path) -> Iterator[Path]:
     root = data_root.resolve()
     runs = root.parent / "runs" if Path.cwd().is_relative_to(root) else Path("runs")
-    return (runs / (name if number == 1 else f"{name}-{number}") for number in count(1))
+    return (runs / numbered(name, number) for number in count(1))

@@ -19,6 +19,11 @@ STUDY = "study.json"
 PARTIAL = ".partial"
 
 
+def numbered(name: str, number: int) -> str:
+    """Names to try in turn, until one is free."""
+    return name if number == 1 else f"{name}-{number}"
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write to, which becomes `path` only when it is whole."""

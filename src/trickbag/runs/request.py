@@ -68,10 +68,9 @@ def differences(earlier: Mapping[str, Any], now: Mapping[str, Any], ignored: Seq
 
 def refuse_changed_recipe_file(folder: Path, trained_with: Mapping[str, Any]) -> None:
     # A run with a time budget rewrites its length when it ends.
-    length = dict.fromkeys(("time", "pace", "epochs", "warmup_epochs") if "time" in trained_with else (), 0)
-    if (folder / RECIPE).exists() and (
-        changed := differences({**trained_with, **length}, read_recipe(folder / RECIPE) | length)
-    ):
+    length = ("time", "pace", "epochs", "warmup_epochs") if "time" in trained_with else ()
+    in_file = read_recipe(folder / RECIPE) if (folder / RECIPE).exists() else trained_with
+    if changed := differences(trained_with, in_file, (*MAY_CHANGE, *length)):
         raise InputError(
             f"{folder / RECIPE} was edited, and the run cannot change its settings halfway: {'; '.join(changed)}. "
             "Undo the edit, or train a new run with this file as its --recipe."

@@ -15,7 +15,8 @@ from .scan import without_extension
 class FileFinder:
     def __init__(self, base: Path) -> None:
         self._base = os.fspath(base)
-        self._folders: dict[str, tuple[str, set[str]]] = {}
+        self._prefixes: dict[str, str] = {}  # Of the folders that have been listed, by their spelling in the table.
+        self._files: dict[str, str] = {}  # Each path maps to itself, so that it is in memory once.
         self._loose_listings: dict[str, dict[str, list[str]]] = {}
 
     def find(self, listed: str) -> str | None:
@@ -24,11 +25,11 @@ class FileFinder:
     def _in_listing(self, listed: str) -> str | None:
         """One listing of a folder is far quicker than a question to the disk for each row."""
         folder, slash, name = listed.rpartition("/")
-        if (known := self._folders.get(folder + slash)) is None:
-            path = self._absolute(folder + slash)
-            known = self._folders[folder + slash] = path.rstrip(os.sep) + os.sep, _file_names(path)
-        prefix, files = known
-        return prefix + name if name in files else None
+        if (prefix := self._prefixes.get(folder + slash)) is None:
+            prefix = self._prefixes[folder + slash] = os.path.join(self._absolute(folder + slash), "")
+            with suppress(OSError, ValueError), os.scandir(prefix) as entries:
+                self._files |= {entry.path: entry.path for entry in entries if entry.is_file()}
+        return self._files.get(prefix + name)
 
     def _search(self, listed: str) -> str | None:
         found = self._match(self._absolute(listed.replace("\\", "/")))
@@ -57,9 +58,3 @@ class FileFinder:
                     for key in {loosely(name), loosely(without_extension(name))}:
                         listing[key].append(name)
         return self._loose_listings[folder]
-
-
-def _file_names(folder: str) -> set[str]:
-    with suppress(OSError, ValueError), os.scandir(folder) as entries:
-        return {entry.name for entry in entries if entry.is_file()}
-    return set()

@@ -1,5 +1,6 @@
 """The run folder: loading it, scoring it, asking it, and starting from it."""
 
+import io
 import json
 import shutil
 
@@ -66,6 +67,12 @@ def test_paths_pil_images_and_arrays_give_the_same_upright_answer(train, red, tm
     for result in results:
         assert result["probabilities"] == pytest.approx(results[2]["probabilities"], abs=1e-6)
         assert result["probability"] == result["probabilities"][result["label"]]
+
+
+@pytest.mark.parametrize(("given", "kind"), [(b"\xff\xd8", "bytes"), (io.BytesIO(b"a"), "BytesIO"), (None, "NoneType")])
+def test_what_is_not_an_image_is_refused_by_its_own_type(trained, given, kind):
+    with pytest.raises(InputError, match=f"not {kind}"):
+        trained.predict(given)
 
 
 def test_an_unreadable_file_is_an_error_by_itself_and_skipped_in_a_folder(trained, tmp_path, capfd):

@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from ..console import progress
-from ..data.preprocess import map_in_threads
+from ..data.threads import map_in_threads
 from .thumbnails import SIDE
 
 _PAIRS_AT_ONCE = 256

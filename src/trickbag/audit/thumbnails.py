@@ -8,7 +8,8 @@ from PIL import Image
 
 from ..console import progress
 from ..data.decode import Unreadable, decode
-from ..data.preprocess import Preprocess, map_in_threads
+from ..data.preprocess import Preprocess
+from ..data.threads import map_in_threads
 
 SIDE = 32
 _TINT_SIDE = 4

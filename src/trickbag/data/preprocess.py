@@ -1,23 +1,21 @@
 """From a decoded image to the pixels that a network sees. Stored with the model."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from os import PathLike, cpu_count
-from typing import Any, NamedTuple
+from os import PathLike
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from .decode import Levels, Unreadable, decode
+from .threads import map_in_threads
 
 Source = str | PathLike[str] | Image.Image | np.ndarray
 
 PAD_COLOR = (124, 116, 104)
 LARGEST_ZOOM = 1.5
 _LONGEST_OVERHANG = 4  # Of a panorama, random crops see the middle four frames.
-_THREADS = min(16, cpu_count() or 1)
 
 
 class Picture(NamedTuple):
@@ -107,22 +105,3 @@ def _cut_centre(image: Image.Image, cut: tuple[float, float], size: tuple[int, i
     top, left = max(0, (image.height - cut[0]) / 2), max(0, (image.width - cut[1]) / 2)
     box = left, top, image.width - left, image.height - top
     return np.asarray(image.resize((size[1], size[0]), Image.Resampling.BILINEAR, box))
-
-
-def map_in_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
-    """Pillow releases the interpreter lock, and threads need no shared memory or start method.
-
-    Only a few chunks run ahead of the reader, so memory does not grow with the number of images.
-    """
-    chunk = max(1, min(32, len(items) // (4 * _THREADS)))
-    pending: deque[Future[list[Any]]] = deque()
-    pool = ThreadPoolExecutor(_THREADS)
-    try:
-        for start in range(0, len(items), chunk):
-            pending.append(pool.submit(lambda part: list(map(function, part)), items[start : start + chunk]))
-            if len(pending) > 2 * _THREADS:
-                yield from pending.popleft().result()
-        while pending:
-            yield from pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from .catalog import pack, unpack
 from .entries import CATALOG, Lease, entry_for
-from .preprocess import map_in_threads
+from .threads import map_in_threads
 
 
 def remembered(paths: Sequence[str], purpose: str, read: Callable[[str], Any]) -> list[Any]:

@@ -4,8 +4,8 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from ..reparam.blocks import is_narrow_strided_1x1, slice_then_convolve
 from ..tricks.overriding import Forward, overriding_forward
 
 
@@ -14,16 +14,12 @@ def workarounds(model: nn.Module) -> AbstractContextManager[None]:
 
 
 def _workaround(layer: nn.Module) -> Forward | None:
-    if type(layer) is not nn.Conv2d or (layer.kernel_size, layer.padding) != ((1, 1), (0, 0)):
+    if type(layer) is not nn.Conv2d:
         return None
-    if layer.stride != (1, 1):
-        return _slice_then_convolve if layer.in_channels < 16 else None
-    return _batch_as_one_row if layer.groups > 1 else None
-
-
-def _slice_then_convolve(conv: Any, x: Tensor) -> Tensor:
-    """In channels-last, the weight gradient of a strided 1x1 on few channels, RepVGG's first, writes out of bounds."""
-    return F.conv2d(x[..., :: conv.stride[0], :: conv.stride[1]], conv.weight, conv.bias, groups=conv.groups)
+    if is_narrow_strided_1x1(layer):
+        return slice_then_convolve
+    is_pointwise = (layer.kernel_size, layer.padding, layer.stride) == ((1, 1), (0, 0), (1, 1))
+    return _batch_as_one_row if is_pointwise and layer.groups > 1 else None
 
 
 def _batch_as_one_row(conv: Any, x: Tensor) -> Tensor:

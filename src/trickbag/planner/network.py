@@ -78,7 +78,7 @@ def _calm_new_head(model: nn.Module) -> None:
     for head in heads(model):
         weight = head.get_parameter("weight")
         if (spread := weight.std() * weight[0].numel() ** 0.5) > 1:
-            weight /= 2 * spread
+            weight.div_(2 * spread)
 
 
 def _initialize(choices: Choices, name: str, model: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """Prediction, the same for a run folder and an exported file. Imports no PyTorch."""
 
+import io
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from ..console import note, progress
 from ..data.dataset import report_unreadable
@@ -114,7 +114,8 @@ def batched(views: Iterable[np.ndarray], size: Sequence[int], pixels: int = CPU_
 
 def _expand(images: Source | Iterable[Source]) -> tuple[list[Source], list[bool], list[Path]]:
     """Each image, whether it was named itself and not through its folder, and the folders."""
-    is_one = isinstance(images, str | os.PathLike | Image.Image) or getattr(images, "ndim", 4) < 4
+    is_one = isinstance(images, str | bytes | io.IOBase) or not isinstance(images, Iterable)
+    is_one = is_one or getattr(images, "ndim", 4) < 4
     sources: list[Source] = []
     asked_for: list[bool] = []
     folders: list[Path] = []

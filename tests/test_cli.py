@@ -5,10 +5,12 @@ import shlex
 import socket
 import subprocess
 import sys
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 from pictures import make_classes
+from rectangles import make_boxes
 
 from trickbag.arguments import parse
 from trickbag.cli import main
@@ -51,7 +53,7 @@ def test_a_studys_next_command_can_be_pasted(shell, shapes, tmp_path, monkeypatc
     assert shell(*shlex.split(out.splitlines()[-1])[2:])[0] == 0
 
 
-@pytest.mark.parametrize("command", ["train RUN", "check RUN", "eval DATA RUN"])
+@pytest.mark.parametrize("command", ["train RUN", "check RUN", "eval DATA RUN", "export RUN --data RUN"])
 def test_a_run_is_not_taken_for_data(shell, trained, shapes, command):
     status, _, err = shell(*({"RUN": trained.path, "DATA": shapes}.get(word, word) for word in command.split()))
     assert status == 2
@@ -60,6 +62,21 @@ def test_a_run_is_not_taken_for_data(shell, trained, shapes, command):
 
 def test_a_mistyped_run_gets_a_suggestion(shell, trained):
     assert f"Did you mean {trained.path}?" in shell("export", f"{trained.path}n")[2]
+
+
+def test_a_mistyped_unfinished_run_gets_a_suggestion(shell):
+    stored = Path(__file__).parent / "stored/1"
+    assert f"Did you mean {stored / 'unfinished'}?" in shell("resume", stored / "unfinishd")[2]
+
+
+def test_boxes_are_not_called_unlabelled_for_a_classifier(shell, trained, tmp_path):
+    make_boxes(tmp_path / "boxes", {"train": 4, "valid": 2})
+    for command in (["eval", trained.path], ["train", "--recipe", trained.path]):
+        assert "is data for --task detect" in shell(*command, tmp_path / "boxes")[2]
+
+
+def test_evaluate_is_eval():
+    assert parse(["evaluate", "run", "photos"]) == parse(["eval", "run", "photos"])
 
 
 def test_options_may_stand_between_paths():
@@ -111,6 +128,7 @@ def test_the_examples_in_the_help_are_valid(capsys, command):
         ("train two --recipe ~no-such-user", "unknown user"),
         ("train two --teacher ~no-such-user", "--teacher must be"),
         ("train two --recipe one", "not a TOML file, a run"),
+        ("train two --out one/red/0.png/run", "Cannot use one/red/0.png"),
         ("predict two/red/0.png two", "Give first what `trickbag train`"),
     ],
 )

@@ -4,7 +4,7 @@ import gc
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 from .ablation.ladders import LADDERS
 from .ablation.questions import Questions
 from .audit import check_index
-from .console import note
+from .console import note, quiet
 from .data.annotations import Legend
 from .data.dataset import training_classes
 from .data.index import Index
 from .data.layouts import DEMO, is_folder, read_index
 from .data.preprocess import Source
-from .errors import InputError, user_path
+from .errors import InputError, did_you_mean, user_path
 from .recipe import Choices, flag
 from .recipe.options import MAY_CHANGE, parse_option
 from .runs.claim import claiming, holding, is_unfinished, remove_checkpoint
@@ -147,6 +147,8 @@ def export(
     `data` says where the run's data is now, if it has moved.
     """
     folder = _model_path(run)
+    if data:
+        _check_is_data(data)
     if folder.is_file():
         raise InputError(f"{folder} is an export already. Give the run folder that it came from.")
     target = user_path(out, "an .onnx file") if out else folder / ("model.int8.onnx" if int8 else "model.onnx")
@@ -180,7 +182,7 @@ def _check_is_data(data: StrPath) -> None:
 
 
 def _holds(folder: Path, *any_of: str) -> bool:
-    return any((folder / name).is_file() for name in any_of)
+    return any(os.access(folder / name, os.F_OK) for name in any_of)
 
 
 def _is_onnx(path: Path) -> bool:
@@ -200,11 +202,25 @@ def _importing() -> Iterator[None]:
 
 
 def _read(data: StrPath, task: str | None, legend: Legend | None = None) -> Index:
-    index = read_index(data, task, legend)
+    try:
+        index = read_index(data, task, legend)
+    except InputError:
+        if task == "classify" and (found := _task_shown(data)) not in (None, task):
+            raise InputError(
+                f"{data} is data for --task {found}, and the model or the recipe is a classifier's. Give class "
+                "folders, or build on a classifier with `trickbag train DATA --backbone RUN`."
+            ) from None
+        raise
     if index.ignored:
         counts = ", ".join(f"{count:,} {kind}" for kind, count in index.ignored.items())
         note(f"Ignored files: {counts}.")
     return index
+
+
+def _task_shown(data: StrPath) -> str | None:
+    with quiet(), suppress(InputError):
+        return read_index(data).task
+    return None
 
 
 def _read_for_training(data: StrPath, request: Request) -> Index:
@@ -253,6 +269,9 @@ def _reopen(folder: Path, held: ExitStack) -> Request | None:
     if is_unfinished(folder):
         return Request.read(folder)
     if not (folder / METRICS).exists():
-        raise InputError(f"There is no run in {folder}. If `train` was stopped before it began, run it again.")
+        unfinished = [other.name for other in folder.parent.glob("*") if _holds(other, REQUEST)]
+        hint = did_you_mean(folder.name, unfinished, str(folder).removesuffix(folder.name))
+        advice = hint or " If `train` was stopped before it began, run it again."
+        raise InputError(f"There is no run in {folder}.{advice}")
     remove_checkpoint(folder)  # A kill may have come just after the end.
     return None

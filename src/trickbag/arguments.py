@@ -46,6 +46,7 @@ def parse(words: Sequence[str]) -> tuple[str, dict[str, Any]]:
     if not words or words[0] == "help":
         words = [*words[1:], "--help"]
     name, *rest = words
+    name = "eval" if name == "evaluate" else name  # Its name in Python.
     if name.startswith("-"):
         top.parse_known_args([name])  # --help and --version end here.
         top.error(f"the command comes first, before {name}")
@@ -130,7 +131,7 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
 
     predict = command("predict MODEL PATH...", "Label images, or find their boxes or masks.")
     predict.add_argument(
-        "--out", metavar="FOLDER", help="Where boxes and masks are drawn; by default a new folder in the run."
+        "--out", metavar="FOLDER", help="Where boxes and masks are drawn; by default a new folder by the model."
     )
     predict.add_argument("--min-score", metavar="X", help="The least score of a detector's boxes; by default 0.5.")
     predict.set_defaults(draw=True)

@@ -35,7 +35,7 @@ def main(words: Sequence[str] | None = None) -> int:
     except (InputError, OSError, TrainingDiverged) as error:
         from .console import note
 
-        note(f"Error: {error}")
+        note(f"Error: {_message(error)}")
         return 1 if isinstance(error, TrainingDiverged) else 2
     except KeyboardInterrupt as stop:
         print("Interrupted.", file=sys.stderr)
@@ -50,6 +50,12 @@ def _execute(command: str, arguments: dict[str, Any]) -> Any:
         return cache_status(**arguments)
     result = getattr(trickbag, "evaluate" if command == "eval" else command)(**arguments)
     return result if isinstance(result, dict | list) else result.metrics | {"run": str(result.path)}
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"Cannot use {error.filename} ({error.strerror}). Put that right, or choose another path."
+    return str(error)
 
 
 def _print(text: str) -> None:

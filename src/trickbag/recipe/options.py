@@ -144,7 +144,9 @@ class Recipe:
     trivial_augment: bool = _option(False, AUGMENTATION, SWITCH, "One random operation on each image.")
     random_erasing: float = _option(0.0, AUGMENTATION, number("[0, 1]"), "The probability of painting out a box.")
 
-    device: str = _option("cpu", MACHINE, DEVICE, "Where to compute; by default a GPU if there is one.")
+    device: str = _option(
+        "cpu", MACHINE, DEVICE, "Where to compute; by default a GPU if there is one, but the CPU for ONNX files."
+    )
     precision: str = _option(
         "float32", MACHINE, choice("float32", "bfloat16", "float16"), "The type that training computes in."
     )

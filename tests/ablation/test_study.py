@@ -117,10 +117,10 @@ def test_runs_share_frozen_features_only_where_they_are_the_same(ablate, data, f
 def test_a_runs_network_is_freed_without_the_garbage_collector(ablate, monkeypatch):
     networks, alive, score = [], [], Classification.score
 
-    def counting(work, final):
+    def counting(work, **how):
         networks.append(weakref.ref(next(work.model.parameters())))
         alive.append(sum(network() is not None for network in networks))
-        return score(work, final)
+        return score(work, **how)
 
     monkeypatch.setattr(Classification, "score", counting)
     gc.disable()
@@ -166,7 +166,7 @@ def test_runs_may_be_shorter_than_an_epoch(ablate, runs):
 def test_runs_share_their_data_only_where_it_is_the_same(ablate, monkeypatch):
     prepared, used, prepare, score = [], [], source.prepare, Classification.score
     monkeypatch.setattr(source, "prepare", lambda *a: prepared.append(a[1].size[0]) or prepare(*a))
-    monkeypatch.setattr(Classification, "score", lambda work, final: used.append(work.data) or score(work, final))
+    monkeypatch.setattr(Classification, "score", lambda work, **how: used.append(work.data) or score(work, **how))
     ablate(tricks="mixup", vary={"size": [8]})
     assert [next(data.val.views()).shape[0] for data in used[:6]] == [16, 16, 8] * 2
     assert prepared[:6] == [16, 8] * 3  # For the plan and for each seed.

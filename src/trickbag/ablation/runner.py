@@ -102,7 +102,7 @@ class Runner:
             metrics = job.run().metrics
         else:
             with job.trained():
-                score = job.work.score(final=purpose == "confirmation")
+                score = job.work.score(with_test=purpose == "confirmation")
             metrics, samples, groups = score.metrics, score.samples(), score.groups if any(score.groups or ()) else None
         alone = time.monotonic() - job.started - job.set_up_seconds + self.features.seconds_saved - saved_before
         parts = job.trainer.recipe.accumulate

@@ -53,6 +53,12 @@ class Classification(Work):
         groups = [sample.group for sample in val.samples]
         return Score(scores(logits, labels), logits, bool(np.isfinite(logits).all()), samples.tolist, groups)
 
+    def conclude(self, score: Score) -> dict[str, Any]:
+        temperature = fit_temperature(score.findings, self.data.val.labels(self.data.classes))
+        self.run.card = replace(self.run.card, temperature=temperature)
+        taught = {"teacher_top1": self._teacher_top1} if self.teacher else {}
+        return taught | super().conclude(score) | {"temperature": temperature}
+
     def write_report(
         self, folder: Path, recipe: Recipe, metrics: dict[str, Any], history: list[dict[str, Any]], findings: Any
     ) -> None:
@@ -76,13 +82,6 @@ class Classification(Work):
 
     def _test_metrics(self) -> dict[str, Any]:
         return scores(self._logits(self.data.test), self.data.test.labels(self.data.classes))
-
-    def _conclude(self, score: Score) -> dict[str, Any]:
-        """It calibrates the model too."""
-        temperature = fit_temperature(score.findings, self.data.val.labels(self.data.classes))
-        self.run.card = replace(self.run.card, temperature=temperature)
-        taught = {"teacher_top1": self._teacher_top1} if self.teacher else {}
-        return taught | super()._conclude(score) | {"temperature": temperature}
 
     @cached_property
     def _teacher_top1(self) -> float | None:

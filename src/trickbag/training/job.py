@@ -70,9 +70,9 @@ class Job:
     def run(self) -> Run:
         """Train, score and save."""
         with self.trained():
-            score = self.work.score(final=True)
+            score = self.work.score(with_test=True)
             steps = {"steps": self.trainer.step, "resumed_from_step": self.first_step}
-            score = replace(score, metrics=score.metrics | steps)
+            score = replace(score, metrics=score.metrics | self.work.conclude(score) | steps)
             metrics = self.team.from_leader(
                 lambda: save_run(self.folder, self.work, self._recipe_as_run(), self.history, score, self.seconds)
             )

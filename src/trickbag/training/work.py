@@ -133,23 +133,16 @@ class Work(ABC):
         reading = max(split.store.seconds_to_read_an_image() for split in (self.data.val, self.data.test))
         return median(timings) + reading
 
-    def score(self, final: bool) -> Score:
-        """Of the trained model. A final score adds the test split and other facts."""
+    def score(self, with_test: bool) -> Score:
+        """Of the trained model."""
         score = self.validate()
         if not score.is_finite:
             raise diverged("the network's values are not finite", self.choices["lr"])
-        if not final:
-            return score
-        test = self._test_metrics() if len(self.data.test) else {}
-        metrics = score.metrics | {f"test_{name}": value for name, value in test.items()}
-        return replace(score, metrics=metrics | self._conclude(score))
+        test = self._test_metrics() if with_test and len(self.data.test) else {}
+        return replace(score, metrics=score.metrics | {f"test_{name}": value for name, value in test.items()})
 
-    def save(self, folder: Path) -> None:
-        write_split(folder, self.index, self.data, self._seen)
-        save_model(folder, self.model, self.run.blueprint, self.run.card)
-
-    def _conclude(self, score: Score) -> dict[str, Any]:
-        """The facts that only a final score has."""
+    def conclude(self, score: Score) -> dict[str, Any]:
+        """Make the model ready to be saved. Returns the facts that go beside its scores."""
         return {
             "classes": self.data.classes,
             "train_images": self.image_count,
@@ -157,6 +150,10 @@ class Work(ABC):
             "unreadable": len(self.data.unreadable),
             "leaked": len(self.data.leaked),
         }
+
+    def save(self, folder: Path) -> None:
+        write_split(folder, self.index, self.data, self._seen)
+        save_model(folder, self.model, self.run.blueprint, self.run.card)
 
     def _rehearse_scoring(self, views: np.ndarray) -> None:
         self.run.forward(views)

@@ -133,6 +133,14 @@ def test_small_effects_are_readable_on_a_phone_whatever_lies_beside_them(browser
     assert unclear[0] + 8 < zero < min(unclear[1], helps[0]) - 8
 
 
+def test_the_widest_interval_keeps_to_one_line_and_a_zero_has_no_sign(browser, tmp_path):
+    effects = [effect("narrow", 1, 0.5), effect("wide", -50, 50, high=100, seconds=-0.01)]
+    write_study_page(tmp_path / "study.html", study(effects))
+    visit(browser, tmp_path / "study.html")
+    assert len(set(each(browser, "summary .change", "e.offsetHeight"))) == 1
+    assert each(browser, "summary .time") == ["+1.2 s", "0.0 s"]
+
+
 def test_a_study_page_names_no_local_folder(tmp_path):
     taught = effect(f"teacher={ROOT}/big", 0, 0, **{"with": f"--mixup 0 --teacher {ROOT}/big --temperature 4"})
     remarks = {"notes": [f"teacher={ROOT}/big: It is."], "skipped": [{"name": "x", "reason": f"From {ROOT}/a."}]}

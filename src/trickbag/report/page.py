@@ -28,7 +28,7 @@ def without_folders(options: str) -> str:
 
 
 def _signed(value: float, digits: int = 2) -> str:
-    return f"{value:+,.{digits}f}".replace("-", _MINUS) if value else f"{0:.{digits}f}"
+    return f"{value:+,.{digits}f}".replace("-", _MINUS) if round(value, digits) else f"{0:.{digits}f}"
 
 
 def _count(number: float, noun: str) -> str:

@@ -17,6 +17,14 @@ def test_the_garbage_collector_is_left_as_it_was(trained, was_enabled):
         gc.enable()
 
 
+def test_predict_keeps_all_probabilities_only_if_they_are_wanted(trained, shapes, shell, monkeypatch):
+    whole = trickbag.predict(trained, shapes / "val")
+    assert all(row.pop("probabilities") for row in whole)
+    assert trickbag.predict(trained, shapes / "val", probabilities=False) == whole
+    monkeypatch.setattr("trickbag.summaries.summarize", lambda _, rows, *__: " ".join(rows[0]))
+    assert shell("predict", trained.path, shapes / "val")[1] == "path label probability\n"
+
+
 def test_predict_takes_a_folder_or_an_open_model(trained, shapes):
     image = shapes / "val/red/0.png"
     labels = [trickbag.predict(model, image)[0]["label"] for model in (trained, trained.path, str(trained.path))]

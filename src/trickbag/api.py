@@ -124,10 +124,12 @@ def predict(
     out: StrPath | None = None,
     draw: bool = False,
     min_score: float | None = None,
+    probabilities: bool = True,
     device: str = "auto",
 ) -> list[dict[str, Any]]:
     """Label paths, folders, PIL images or arrays; see `Run.predict`. To call it often, `load` the model once."""
-    return load(model, device=device).predict(images, out=out, draw=draw, min_score=min_score)
+    predictor = load(model, device=device)
+    return predictor.predict(images, out=out, draw=draw, min_score=min_score, probabilities=probabilities)
 
 
 def evaluate(model: StrPath, data: StrPath, *, split: str | None = None, device: str = "auto") -> dict[str, Any]:

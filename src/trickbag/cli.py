@@ -25,6 +25,8 @@ def main(words: Sequence[str] | None = None) -> int:
     try:
         command, arguments = parse(words)
         as_json = arguments.pop("json")
+        if command == "predict":
+            arguments["probabilities"] = as_json
         with _stdout_to_stderr(), handling(interrupt, signal.SIGTERM):
             result = _execute(command, arguments)
         from .summaries import summarize

@@ -26,7 +26,7 @@ _LONGEST_STEM = 200
 
 
 class Answers:
-    def __init__(self, card: Card, min_score: float | str | None) -> None:
+    def __init__(self, card: Card, min_score: float | str | None, probabilities: bool) -> None:
         if min_score is not None and card.task != "detect":
             raise InputError("--min-score cannot apply: it chooses among a detector's boxes.")
         try:
@@ -34,6 +34,7 @@ class Answers:
         except ValueError:
             raise InputError(f"--min-score must be a number from 0 to 1, not {min_score!r}.") from None
         self.card, self.interpreter = card, None if card.task == "classify" else interpreter_for(card)
+        self.has_probabilities = probabilities
         self.folder: Path | None = None
         self._repeats: dict[str, int] = {}
 
@@ -54,12 +55,10 @@ class Answers:
         path = source if isinstance(source, str) else None
         if not self.interpreter:
             chances, classes = softmax(output[None])[0], self.card.classes
-            return {
-                "path": path,
-                "label": classes[chances.argmax()],
-                "probability": float(chances.max()),
-                "probabilities": dict(zip(classes, chances.tolist(), strict=True)),
-            }
+            best = {"path": path, "label": classes[chances.argmax()], "probability": float(chances.max())}
+            if not self.has_probabilities:
+                return best
+            return best | {"probabilities": dict(zip(classes, chances.tolist(), strict=True))}
         shape = (path and upright_size(path)) or decode(source).image.size[::-1]
         answer = self.interpreter.confident(self.interpreter.answer(output, shape), self.min_score)
         result = {"path": path, "width": shape[1], "height": shape[0]} | self.interpreter.describe(answer)

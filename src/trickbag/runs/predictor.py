@@ -68,18 +68,20 @@ class Predictor(ABC):
         out: str | os.PathLike[str] | None = None,
         draw: bool = False,
         min_score: float | str | None = None,
+        probabilities: bool = True,
     ) -> list[dict[str, Any]]:
         """One result for each path, PIL image or array, in order.
 
         A classifier gives {path, label, probability, probabilities}; a detector {path, width, height, boxes}, with
         those of `min_score` or more; a segmenter {path, width, height, shares, mask}. These two write pictures and
-        masks into `out`, or with `draw` into a new folder beside the model.
+        masks into `out`, or with `draw` into a new folder beside the model. `probabilities=False` leaves that key
+        out, which saves much memory with many images and classes.
 
         A folder stands for the images in it, less the unreadable ones, which are named. An unreadable
         image that was asked for by itself is an error, so results always line up with a list of images.
         """
         sources, asked_for, folders = _expand(images)
-        answers = Answers(self.card, min_score)
+        answers = Answers(self.card, min_score, probabilities)
         if out is not None or (draw and self.card.task != "classify"):
             answers.draw_into(out, self.path, [*folders, *self.data_folders])
         self.prepare_for(len(sources))

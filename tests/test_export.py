@@ -97,13 +97,14 @@ def outputs_of(model, views):
     return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed(views))[0]
 
 
-def test_int8_neither_ties_close_logits_nor_clips_those_of_a_brighter_image():
+@pytest.mark.parametrize("head", ["Gemm", "MatMul", "Conv"])
+def test_int8_neither_ties_close_logits_nor_clips_those_of_a_brighter_image(head):
     weight = np.ones((3, 1000)) * np.linspace(1, 2, 1000)
-    text = """head (float[N, 3, 1, 1] images) => (float[N, 1000] logits) {
-        features = Flatten(images)
-        logits = Gemm(features, weight)
-    }"""
-    model = graph_with_weights(text, weight=weight)
+    steps = "maps = Conv(maps_in, weight) logits = Flatten(maps)"
+    steps = steps if head == "Conv" else f"features = Flatten(maps_in) logits = {head}(features, weight)"
+    text = f"net (float[N, 3, 1, 1] images) => (float[N, 1000] logits) {{ maps_in = Conv(images, same) {steps} }}"
+    own = weight.T[..., None, None] if head == "Conv" else weight
+    model = graph_with_weights(text, same=np.eye(3)[..., None, None], weight=own)
     one_channel_lit = np.eye(3, dtype=np.uint8).reshape(3, 1, 1, 3) * 255
     attempt, _ = next(int8.int8_attempts(model, lambda _: one_channel_lit))
     (logits,) = outputs_of(attempt, np.full((1, 1, 1, 3), 255, np.uint8))
@@ -125,13 +126,15 @@ def test_a_conv_that_feeds_a_layer_norm_stays_in_float():
 
 
 def test_a_layer_kept_in_float_has_its_exact_weights():
-    text = """pair (float[N, 3, 4, 4] images) => (float[N, 4, 4, 4] logits) {
+    text = """net (float[N, 3, 4, 4] images) => (float[N, 4, 4, 2] logits) {
         a = Conv(images, first)
         b = Sin(a)
-        logits = Conv(b, second)
+        c = Conv(b, second)
+        logits = MatMul(c, head)
     }"""
     rng = np.random.default_rng(0)
-    model = graph_with_weights(text, first=rng.normal(size=(5, 3, 1, 1)), second=rng.normal(size=(4, 5, 1, 1)))
+    first, second = rng.normal(size=(5, 3, 1, 1)), rng.normal(size=(4, 5, 1, 1))
+    model = graph_with_weights(text, first=first, second=second, head=np.eye(4, 2))
     views, exact = rng.integers(256, size=(8, 4, 4, 3), dtype=np.uint8), copy.deepcopy(model.graph.initializer)
     attempts = list(int8.int8_attempts(model, lambda _: views))
     assert [float_layers for _, float_layers in attempts] == [0, 0, 1]

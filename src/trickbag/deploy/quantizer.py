@@ -66,7 +66,10 @@ class Quantizer:
 
 
 def _layers_worth_int8(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """All but the convs that feed a layer norm, as in ConvNeXt: they are cheap, and would cause most of the error."""
+    """A conv's output is always rounded, so two cheap kinds stay in float.
+
+    One gives the logits. The others feed a layer norm, as in ConvNeXt, and would cause most of the error.
+    """
     fixed, readers = constants(graph), readers_by_tensor(graph)
 
     def feeds_layer_norm(node: onnx.NodeProto) -> bool:
@@ -76,7 +79,9 @@ def _layers_worth_int8(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
         )
 
     layers = [node for node in graph.node if node.op_type in _WEIGHTED and node.input[1] in fixed]
-    return [layer for layer in layers if layer.op_type != "Conv" or not feeds_layer_norm(layer)]
+    return [
+        layer for layer in layers if layer.op_type != "Conv" or not (layer is layers[-1] or feeds_layer_norm(layer))
+    ]
 
 
 def _typical_range(extremes: np.ndarray) -> tuple[np.float32, np.float32]:

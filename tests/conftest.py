@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import timm
@@ -13,6 +14,12 @@ import trickbag
 def _own_cache_and_one_thread(tmp_path_factory):
     os.environ["TRICKBAG_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c_works():
+    """A shell starts its background jobs with SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

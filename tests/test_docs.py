@@ -47,9 +47,10 @@ def test_links_lead_somewhere(page):
 def test_imports_run_down_the_architectures_table():
     table = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/architecture.md").read_text(encoding="utf-8"), re.MULTILINE)
     row = {name: number for number, cell in enumerate(table) for name in re.findall(r"`(\w+)", cell)}
-    for path in (ROOT / "src/trickbag").glob("*/*.py"):
-        package = path.parent.name
+    source = ROOT / "src/trickbag"
+    for path in source.glob("*/**/*.py"):
+        package, *below = path.relative_to(source).parts
         imports = [node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.ImportFrom)]
-        used = {(node.module or node.names[0].name).split(".")[0] for node in imports if node.level == 2}
+        used = {(node.module or node.names[0].name).split(".")[0] for node in imports if node.level > len(below)}
         assert all(row[name] > row[package] for name in used - {"__version__"}), path
         assert not (package in ("tricks", "reparam") and used), path

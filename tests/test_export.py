@@ -293,6 +293,11 @@ def test_a_network_too_large_for_one_file_is_refused_at_once(trained, tmp_path, 
         trickbag.export(trained, out=tmp_path / "model.onnx")
 
 
+def test_a_word_is_not_taken_for_true(trained):
+    with pytest.raises(InputError, match="True or False"):
+        trickbag.export(trained, int8="no")
+
+
 def test_moved_data_is_asked_for(train, tmp_path):
     run = train(make_classes(tmp_path / "here", {"blue": 5, "red": 5}))
     moved = (tmp_path / "here").rename(tmp_path / "there")

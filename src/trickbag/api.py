@@ -151,6 +151,8 @@ def export(
     folder = _model_path(run)
     if data:
         _check_is_data(data)
+    if int8 not in (True, False):
+        raise InputError(f"int8 must be True or False, not {int8!r}.")
     if folder.is_file():
         raise InputError(f"{folder} is an export already. Give the run folder that it came from.")
     target = user_path(out, "an .onnx file") if out else folder / ("model.int8.onnx" if int8 else "model.onnx")

@@ -112,6 +112,7 @@ def test_shared_conv_stays_shared():
 @pytest.mark.parametrize(
     ("model", "style", "message"),
     [
+        ("runs/photos", "acnet", "takes a torch.nn.Module.*not str"),
         (nn.Conv2d(4, 4, 3), "dbb", "acnet, repvgg, qarepvgg"),
         (nn.Sequential(nn.Conv2d(4, 4, 1), nn.Linear(4, 4)), "acnet", "no convolution"),
         (nn.Sequential(RepVGGBlock(4, 4)), "acnet", "no convolution"),

@@ -28,6 +28,8 @@ def expand(model: nn.Module, style: str, fresh: bool = False) -> nn.Module:
     The copy computes the same function in eval mode, and nearly the same in train mode. With `fresh`, the
     branches start at full strength instead, for training from scratch. The structure is the same either way.
     """
+    if not isinstance(model, nn.Module):
+        raise ReparamError(f"expand takes a torch.nn.Module, such as a run's `model`, not {type(model).__name__}.")
     if style not in _BLOCKS:
         raise ReparamError(f"Unknown style {style!r}. Choose from {', '.join(STYLES)}.")
     expanded = copy_of(model)

@@ -63,6 +63,15 @@ def test_a_new_head_starts_with_small_logits(name):
     assert model.get_classifier()(features).std() < 1
 
 
+@pytest.mark.parametrize(
+    ("images", "passes", "model"), [(200, 400, "mobile"), (200, 600, "convne"), (20, 100, "mobile")]
+)
+def test_the_large_network_is_chosen_only_with_time_to_spare(images, passes, model):
+    """A plan that barely fits is refused as soon as the machine proves a little slower."""
+    a_pass = budget(work=1).cost(built("convnext_tiny.in12k_ft_in1k"), (96, 96)).multiply_adds
+    assert fine_tuning(budget(images, work=passes * a_pass)).model.startswith(model)
+
+
 def test_a_gpu_trains_the_whole_network():
     assert fine_tuning(budget(gpu=True)).freeze == 0
 

@@ -18,6 +18,8 @@ from .survey import Survey
 _GPU_SPEED = 50  # The work that a GPU is given, in CPUs.
 _MOVING_A_VALUE = 100  # In multiply-adds: its norm, its activation and its trips to memory.
 _EFFICIENCY = 0.9  # Of a whole network, against one convolution.
+_SAFETY = 1.5
+_SET_UP_SECONDS = 2.0  # To build the network, load its weights and time its scoring.
 _CONVOLUTIONS_TIMED, _FILES_TIMED = 24, 8
 
 
@@ -42,6 +44,11 @@ class Budget:
     def for_scratch(self, size: tuple[int, int], image_work: float) -> float:
         return self._left(1.6e6 * (self.data.images * size[0] * size[1]) ** 0.9, image_work)
 
+    def surely_covers(self, images: float, image_work: float) -> bool:
+        """So many forward passes and the scoring, even if the machine is slower than its brief measurement says."""
+        passes = images + self.data.scored_images * self.scoring_slowdown
+        return self.work is None or passes * image_work * _SAFETY <= self.work
+
     def _left(self, usual: float, image_work: float) -> float:
         if self.work is None:
             return usual * (_GPU_SPEED if self.gpu else 1)
@@ -59,7 +66,7 @@ def _measured_budget(data: Survey, hardware: Hardware, choices: Choices, deadlin
     precision = choices["precision"]
     speeds = {name: _speed(hardware, name) for name in {precision, "float32"}}
     decoding = _seconds_a_file(data) * (data.images + data.scored_images)
-    seconds = max(deadline.left() - decoding, deadline.left() / 2)  # The cache may be warm.
+    seconds = max(deadline.left() - decoding - _SET_UP_SECONDS, deadline.left() / 2)  # The cache may be warm.
     slowdown = speeds[precision] / speeds["float32"]
     work = seconds * speeds[precision] * hardware.team.size
     return Budget(data, hardware.is_gpu, work, slowdown, choices["winograd"])

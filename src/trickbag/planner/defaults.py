@@ -18,6 +18,7 @@ from .survey import Survey
 _PRETRAINED = "convnext_tiny.in12k_ft_in1k"
 _PRETRAINED_IN_A_HURRY = "mobilenetv3_small_100.lamb_in1k"
 _PASSES_OF_FITTING_A_HEAD = 1.3
+_IMAGES_OF_A_FEW_STEPS = 150
 _SIDES = (224, 192, 160, 128, 96)
 _TOLERATED_IMBALANCE = 3
 _PASSES_OF_A_SHORT_FINE_TUNING = 3
@@ -36,13 +37,13 @@ def has_own_size(name: str) -> bool:
 
 
 def pretrained_model(choices: Choices, budget: Budget) -> str:
-    """The accurate one, unless --time does not even cover fitting a head to it."""
+    """The accurate one, unless --time does not surely cover fitting a head to it."""
     if not choices["time"]:
         return _PRETRAINED
     height, width = choices.values.get("size") or _shaped(_sides(budget)[-1], budget.data)
     work = _work_a_pixel(_PRETRAINED, budget) * height * width
-    fits = work * budget.data.images * _PASSES_OF_FITTING_A_HEAD <= budget.for_fine_tuning(work)
-    return _PRETRAINED if fits else _PRETRAINED_IN_A_HURRY
+    images = max(budget.data.images * _PASSES_OF_FITTING_A_HEAD, _IMAGES_OF_A_FEW_STEPS)
+    return _PRETRAINED if budget.surely_covers(images, work) else _PRETRAINED_IN_A_HURRY
 
 
 def _sides(budget: Budget) -> list[int]:

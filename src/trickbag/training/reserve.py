@@ -10,7 +10,6 @@ _REPORT_SECONDS, _REPORT_IMAGES = 0.3, 24
 _SECONDS_A_ROW = 3e-5  # Of predictions.csv.
 _SECONDS_A_FILE = 5e-6  # In split.json.
 _SECONDS_A_LOGIT = 7e-8  # Mostly to fit the temperature.
-_IMAGES_SCORED_IN_A_STEP = 3  # For each of the batch's: a backward pass takes as long as two forward ones.
 FEWEST_STEPS = 5
 
 
@@ -23,6 +22,8 @@ def reserve_for_the_end(deadline: Deadline, work: Work, may_refuse: bool) -> Dea
     report = _REPORT_SECONDS + _REPORT_IMAGES * an_image + a_row * len(data.val)
     reserved = scoring + report + _SECONDS_A_FILE * len(work.index.samples)
     if may_refuse:
-        steps = FEWEST_STEPS * _IMAGES_SCORED_IN_A_STEP * an_image * work.choices["batch_size"] / team.size
+        # A backward pass takes as long as two forward ones, and leaves out the frozen stages.
+        passes = 1 + 2 * work.planned.cost.trained_share(work.choices["freeze"])
+        steps = FEWEST_STEPS * passes * an_image * work.choices["batch_size"] / team.size
         team.from_leader(lambda: deadline.require(reserved + steps, "a few steps and scoring"))
     return replace(deadline, reserved=reserved)

@@ -27,7 +27,8 @@ from .smoothing import smooth_labels
 from .trivial_augment import trivial_augment
 from .weight_decay import no_bias_decay
 from .whitening import whiten
-from .winograd import winograd, winograd_conv2d, winograd_share
+from .winograd import winograd, winograd_share
+from .winograd_conv import winograd_conv2d
 from .zero_gamma import zero_gamma
 
 __all__ = [

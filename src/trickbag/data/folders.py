@@ -15,7 +15,7 @@ from .table import TABLE_EXTENSIONS, NoHeader, listed_labels, read_table
 
 METADATA = "metadata.csv"
 
-# SplitName names that are everyday class names too: bus/, train/ and invalid/, valid/.
+# Split names that are everyday class names too: bus/, train/ and invalid/, valid/.
 _LIKELY_CLASSES = ("train", "valid")
 _NO_CLASS = re.compile(r"images|data|dataset|(fold|split|shard)[-_ ]?\d+", re.IGNORECASE)
 

@@ -7,7 +7,7 @@ from ..data.dataset import Split
 from ..recipe import Choices
 
 _MOST_IMAGES, _MOST_OF_A_CLASS = 1200, 60
-_FEWEST_TURNED = 8  # Chance turns so many more images out of a class than into it about once in 400 classes.
+_FEWEST_TURNED = 8  # More out of a class than into it. Fewer could be chance.
 _SIDE, _BLOCK, _DIRECTIONS = 32, 4, 16
 _AS_NEAR = 1.25
 

@@ -40,11 +40,12 @@ def score(model: Predictor, index: Index, split: str | None = None) -> dict[str,
     judge = judge_for(model.card, index)
     outputs = model.outputs(views(), min(len(samples), len(wanted or samples)), "Scoring")
     findings = [judge.finding(output, scored[at]) for at, output in enumerate(outputs)]
-    if not split and wanted and len(Fingerprints(digests)) < len(wanted) / 2:
+    lost = len(wanted) - len(Fingerprints(digests)) if wanted else 0
+    if not split and wanted and lost > len(wanted) / 2:
         note("These files have the names of the run's own, but other pictures: scoring them all.")
         return score(model, index, "test" if _has_test(index) else "all")
     report_unreadable(unreadable)
-    if name == "val" and wanted and (lost := len(wanted) - len(Fingerprints(digests))) and scored:
+    if name == "val" and lost and scored:
         note(f"{lost:,} of the pictures that the run held out are changed or gone: scoring the others.")
     if not scored:
         raise InputError(f"{index.root} has no readable image in a {name} split. --split all scores every image.")

@@ -13,21 +13,29 @@ from typing import Any
 
 import trickbag
 
+from .allocator import keeping_freed_memory
 from .arguments import parse
-from .errors import InputError, TrainingDiverged
+from .errors import InputError, TrainingDiverged, explaining_lack_of_memory
 from .interrupts import Terminated, handling, interrupt
 
 
 def main(words: Sequence[str] | None = None) -> int:
     if words is None:  # The process is ours, and a last search for garbage would delay its end by a second.
         atexit.register(gc.freeze)
-        words = sys.argv[1:]
+        atexit.register(_drop_unwritten_notes)
+        _open_closed_streams()
+        with keeping_freed_memory():
+            return main(sys.argv[1:])
     try:
         command, arguments = parse(words)
         as_json = arguments.pop("json")
         if command == "predict":
             arguments["probabilities"] = as_json
-        with _stdout_to_stderr(), handling(interrupt, signal.SIGTERM):
+        with (
+            _stdout_to_stderr(),
+            handling(interrupt, signal.SIGTERM),
+            explaining_lack_of_memory("Close other programs, or use a part of the data."),
+        ):
             result = _execute(command, arguments)
         from .summaries import summarize
         from .team import launched_team
@@ -35,12 +43,10 @@ def main(words: Sequence[str] | None = None) -> int:
         if launched_team().is_leader:
             _print(json.dumps(result) if as_json else summarize(command, result, arguments.get("data")))
     except (InputError, OSError, TrainingDiverged) as error:
-        from .console import note
-
-        note(f"Error: {_message(error)}")
+        _note(f"Error: {_message(error)}")
         return 1 if isinstance(error, TrainingDiverged) else 2
     except KeyboardInterrupt as stop:
-        print("Interrupted.", file=sys.stderr)
+        _note("Interrupted.")
         return 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
     return 0
 
@@ -52,6 +58,28 @@ def _execute(command: str, arguments: dict[str, Any]) -> Any:
         return cache_status(**arguments)
     result = getattr(trickbag, "evaluate" if command == "eval" else command)(**arguments)
     return result if isinstance(result, dict | list) else result.metrics | {"run": str(result.path)}
+
+
+def _note(text: str) -> None:
+    from .console import note  # Slow to import, and --help does not need it.
+
+    note(text)
+
+
+def _open_closed_streams() -> None:
+    """After `2>&-`, the next file to be opened would get stderr's number, and with it every library's warnings."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        if descriptor:
+            setattr(sys, ("stdout", "stderr")[descriptor - 1], os.fdopen(descriptor, "w"))
+    os.close(descriptor)
+
+
+def _drop_unwritten_notes() -> None:
+    """Python exits with status 120 if it cannot flush stderr."""
+    try:
+        sys.stderr.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def _message(error: Exception) -> str:

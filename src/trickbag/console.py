@@ -1,19 +1,43 @@
 """Notes and progress bars, all on stderr."""
 
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from .deadline import Deadline
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# Besides the usual ones: line separators, and the marks that reverse the direction of the text after them.
+_CONTROL_CHARACTERS = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
 _SECONDS_BETWEEN_LOG_LINES = 15
 
-_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+class _Stderr:
+    """sys.stderr, less its failures: a closed terminal, a reader that has left or a full disk must not end a run."""
+
+    def write(self, text: str) -> None:
+        with suppress(AttributeError, OSError, ValueError):
+            sys.stderr.write(text)
+            sys.stderr.flush()
+
+    def flush(self) -> None:
+        pass
+
+    def isatty(self) -> bool:
+        return sys.stderr is not None and not sys.stderr.closed and sys.stderr.isatty()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+
+_console = Console(file=cast(Any, _Stderr()), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def printable(text: str) -> str:
@@ -69,7 +93,9 @@ def _bar(title: str) -> Iterator[Callable[[float, str], None]]:
         TimeRemainingColumn(),
         TextColumn("left  {task.description}", markup=False),
     )
-    with Progress(*columns, console=_console, transient=True, refresh_per_second=2, redirect_stdout=False) as bar:
+    with Progress(
+        *columns, console=_console, transient=True, refresh_per_second=2, redirect_stdout=False, redirect_stderr=False
+    ) as bar:
         task = bar.add_task("", total=1)
         yield lambda done, detail: bar.update(task, completed=done, description=detail)
 

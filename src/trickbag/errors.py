@@ -1,7 +1,9 @@
 """The errors that reach users as one plain message."""
 
 import os
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -12,6 +14,27 @@ class InputError(ValueError):
 
 class TrainingDiverged(RuntimeError):
     """The loss stopped being a usable number."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has an exception type for it. PyTorch's other allocators and ONNX Runtime's say so in words."""
+    words = "out of memory|can't allocate memory|not enough memory|bad.alloc|failed to allocate|could not allocate"
+    return isinstance(error, MemoryError) or (
+        not isinstance(error, InputError)
+        and (type(error).__name__ == "OutOfMemoryError" or bool(re.search(words, str(error), re.IGNORECASE)))
+    )
+
+
+@contextmanager
+def explaining_lack_of_memory(
+    advice: str = "Raise --accumulate, which `resume` takes too, or lower --size.",
+) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InputError(f"The device ran out of memory. {advice}") from error
 
 
 def user_path(given: object, wanted: str) -> Path:

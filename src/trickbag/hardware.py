@@ -1,7 +1,5 @@
 """The device, and the number type that it is fast in."""
 
-import ctypes
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,10 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from .allocator import keeping_freed_memory
 from .errors import InputError
 from .team import ALONE, Team, local_rank
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -52,23 +49,12 @@ class Hardware:
     @contextmanager
     def tuned(self) -> Iterator[None]:
         """Settings for speed. The caller's random state and cuDNN's settings come back afterwards."""
-        keep_freed_memory()
         benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
         try:
-            with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+            with keeping_freed_memory(), torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
                 yield
         finally:
             torch.backends.cudnn.benchmark = benchmark
-
-
-@contextmanager
-def explaining_lack_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise InputError(
-            "The device ran out of memory. Raise --accumulate, which `resume` takes too, or lower --size."
-        ) from error
 
 
 def find_hardware(name: str = "auto", team: Team = ALONE) -> Hardware:
@@ -91,11 +77,3 @@ def find_hardware(name: str = "auto", team: Team = ALONE) -> Hardware:
     if device.type == "mps" and torch.backends.mps.is_available():
         return Hardware(device, "float32")
     raise InputError(f"PyTorch finds no {name} device on this machine. Use --device auto or --device cpu.")
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system at once, so every step would fault its pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2**30)
-        mallopt(_M_TRIM_THRESHOLD, 2**30)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..console import quiet
-from ..errors import InputError
-from ..hardware import explaining_lack_of_memory, find_hardware
+from ..errors import InputError, explaining_lack_of_memory
+from ..hardware import find_hardware
 from ..recipe import TRICKS, Choices
 from ..recipe.options import PATHS, spell
 from ..training.inventory import weights_digest

@@ -7,8 +7,8 @@ from itertools import groupby
 from pathlib import Path
 
 from ..deadline import Deadline
-from ..errors import InputError
-from ..hardware import explaining_lack_of_memory, find_hardware
+from ..errors import InputError, explaining_lack_of_memory
+from ..hardware import find_hardware
 from ..planner import most_useful_epochs
 from ..recipe import Choices
 from ..recipe.table import A_RUN

@@ -31,6 +31,7 @@ _FORMATS: list[str] = [
 ]
 _DRAFT_ABOVE_PIXELS = 1_000_000
 _PNG_TAIL_BYTES = 100_000
+_OVERSHOOT = 0.2  # The share by which a sharp resizing filter may leave the range.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -179,13 +180,13 @@ def _decode_borrowed(image: Image.Image, levels: Levels | None) -> Decoded:
             image.fp.seek(0)  # not loaded yet, so 16-bit colour and transparency are still whole
             return _decode_content(image.fp.read(), None, levels)
     image.load()
-    return _decode_opened(image, levels, borrowed=True)
+    return _decode_opened(image, levels)
 
 
-def _decode_opened(image: Image.Image, levels: Levels | None, borrowed: bool = False) -> Decoded:
+def _decode_opened(image: Image.Image, levels: Levels | None) -> Decoded:
     if deep.is_deep_grey(image):
         return _from_deep(deep.read_deep_grey(image), _orientation(image), levels)
-    rgb = _upright_rgb(image, borrowed)
+    rgb = _upright_rgb(image)
     return Decoded(rgb, _digest(b"%dx%d:" % rgb.size, rgb.tobytes()), None)
 
 
@@ -199,7 +200,24 @@ def _decode_array(array: np.ndarray, levels: Levels | None) -> Decoded:
         return _decode_opened(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array), None)
     if array.dtype.kind != "f" and array.dtype.name != "uint16":
         raise Unreadable(f"Cannot read an array of {array.dtype} as an image. Give uint8, uint16 or floats.")
-    return _from_deep(deep.from_array(array), 1, levels)
+    pixels = deep.from_array(array)
+    return _from_deep(pixels, 1, _levels_of_floats(pixels.values, levels) if array.dtype.kind == "f" else levels)
+
+
+def _levels_of_floats(values: np.ndarray, levels: Levels | None) -> Levels | None:
+    """Floats in memory run from 0 to 1, from 0 to 255, or over a deep model's `levels`, however dark the picture."""
+    known = values[np.isfinite(values)]
+    low, high = known.min(initial=0), known.max(initial=0)
+    if low < -_OVERSHOOT * max(high, 1):
+        return levels
+    if high > 1 + _OVERSHOOT:
+        return levels or ((0, 255) if high <= 255 * (1 + _OVERSHOOT) else None)
+    if high == 1 and known.min() == 0 and np.array_equal(known, np.rint(known)):
+        raise Unreadable(
+            "Cannot read a float array of only 0 and 1, which may be black and white, or almost black. "
+            "Give it as uint8, from 0 to 255."
+        )
+    return 0, 1
 
 
 def _from_deep(pixels: deep.DeepPixels, orientation: int, levels: Levels | None) -> Decoded:
@@ -210,7 +228,7 @@ def _from_deep(pixels: deep.DeepPixels, orientation: int, levels: Levels | None)
     return Decoded(turned(pixels.to_image(levels or fitted), orientation), _digest(*parts), fitted)
 
 
-def _upright_rgb(image: Image.Image, borrowed: bool = False) -> Image.Image:
+def _upright_rgb(image: Image.Image) -> Image.Image:
     _rescale_clear_grey(image)
     image.load()
     orientation = _orientation(image)
@@ -218,9 +236,9 @@ def _upright_rgb(image: Image.Image, borrowed: bool = False) -> Image.Image:
         rgba = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
         image = Image.new("RGB", rgba.size, "white")
         image.paste(rgba, mask=rgba)
-    elif image.mode != "RGB" or borrowed:
-        image = image.convert("RGB")
-    image.info = {}  # or a second decode would turn it again
+    else:
+        image = image.convert("RGB")  # A plain copy: a file's image may need its `info` whenever it is used.
+    image.info = {}  # Or a second decode would turn it again.
     return turned(image, orientation)
 
 

@@ -3,7 +3,9 @@
 import io
 import math
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 from PIL import Image, ImageFile
@@ -13,6 +15,9 @@ Levels = tuple[float, float]
 
 _PHOTOMETRIC, _PLANAR, _BITS_PER_SAMPLE, _SAMPLE_FORMAT = 262, 284, 258, 339  # TIFF tags
 _NO_DATA = 1e30  # map and microscope software marks missing pixels with the largest float
+_FILL_VALUES = (999, 9999, 99999, 4095, 16383, 32767, 32768, 65535, 2**31, 2**32)  # for dead or missing pixels
+_FAR = 4  # times beyond the rest is an outlier
+_OUTLIER_SHARE = 0.1  # of the images
 _ROUNDING = 1e-3  # the share by which floats may overshoot their range
 
 
@@ -23,8 +28,11 @@ class DeepPixels:
     inverted: bool = False  # the lowest value is white
 
     def fitted_levels(self) -> Levels:
-        """The usual range that holds these values: whole bits for integers, powers of two for floats."""
-        known = self.values[np.abs(self.values) < _NO_DATA]
+        """The usual range that holds all but the outliers: whole bits for integers, powers of two for floats."""
+        is_known = np.abs(self.values) < _NO_DATA
+        values, known = np.where(is_known, self.values, 0), self.values[is_known]
+        extent = _extent(values)
+        known = known[np.abs(known) <= _FAR * extent] if extent else known
         low, high = float(known.min(initial=0)), float(known.max(initial=0))
         if max(-low, high) > 1 and np.array_equal(known, np.rint(known)):
             black = -(2 ** (int(-low) - 1).bit_length()) if low < 0 else 0
@@ -42,6 +50,24 @@ class DeepPixels:
             shade = 1 - (1 - shade) * self.opacity
         pixels = np.rint(shade * 255).astype(np.uint8)
         return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).convert("RGB")
+
+
+def shared_levels(ranges: Mapping[Levels, int]) -> Levels:
+    """One range for a set, from how many images fit each. A few that are far wider than the others are clipped."""
+    widths = np.array([white - black for black, white in ranges])
+    usual = np.quantile(widths.repeat(list(ranges.values())), 1 - _OUTLIER_SHARE, method="lower")
+    blacks, whites = zip(*compress(ranges, widths < 2 * _FAR * usual), strict=True)
+    return min(blacks), max(whites)
+
+
+def _extent(values: np.ndarray) -> float:
+    """How far from 0 the picture itself reaches, without stuck pixels and fill values such as 65535 or -9999."""
+    sizes = np.abs(values)
+    if (rest := np.where(np.isin(sizes, _FILL_VALUES), 0, sizes)).any():
+        sizes = rest
+    # A stuck pixel, row or column is one pixel wide, so no 2 x 2 patch lies wholly within it.
+    rows = np.minimum(sizes[1:], sizes[:-1])
+    return float(np.minimum(rows[:, 1:], rows[:, :-1]).max(initial=0))
 
 
 def _power_of_two_above(value: float) -> float:

@@ -81,9 +81,7 @@ class Preprocess:
 
         def read_one(source: Source) -> Picture | Unreadable:
             try:
-                # Floats from 0 to 1 in memory are a finished picture, not the sensor's raw counts.
-                is_unit = isinstance(source, np.ndarray) and source.dtype.kind == "f" and (source <= 1).all()
-                decoded = decode(source, at_least=at_least, levels=None if is_unit else self.levels)
+                decoded = decode(source, at_least=at_least, levels=self.levels)
             except Unreadable as error:
                 return error.with_traceback(None)
             pixels = self.view(decoded.image) if zoom is None else self.training_source(decoded.image, zoom)

@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..reparam.blocks import is_narrow_strided_1x1, slice_then_convolve
@@ -14,12 +15,23 @@ def workarounds(model: nn.Module) -> AbstractContextManager[None]:
 
 
 def _workaround(layer: nn.Module) -> Forward | None:
-    if type(layer) is not nn.Conv2d:
+    if not isinstance(layer, nn.Conv2d):
         return None
-    if is_narrow_strided_1x1(layer):
+    is_plain = type(layer) is nn.Conv2d
+    if is_plain and is_narrow_strided_1x1(layer):
         return slice_then_convolve
+    if layer.stride[1] > 1:
+        return _narrow_maps_in_float32
     is_pointwise = (layer.kernel_size, layer.padding, layer.stride) == ((1, 1), (0, 0), (1, 1))
-    return _batch_as_one_row if is_pointwise and layer.groups > 1 else None
+    return _batch_as_one_row if is_plain and is_pointwise and layer.groups > 1 else None
+
+
+def _narrow_maps_in_float32(conv: Any, x: Tensor) -> Tensor:
+    """In bfloat16, oneDNN leaves the weight gradient partly unwritten if the input is narrower than the stride."""
+    if x.shape[-1] >= conv.stride[1] or not (x.is_cpu and torch.is_autocast_enabled("cpu")):
+        return type(conv).forward(conv, x)
+    with torch.autocast("cpu", enabled=False):
+        return type(conv).forward(conv, x.float()).to(torch.get_autocast_dtype("cpu"))
 
 
 def _batch_as_one_row(conv: Any, x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from .. import tricks
-from ..errors import InputError
+from ..errors import InputError, is_out_of_memory
 from ..hardware import Hardware
 from ..models import traits
 from ..models.anatomy import Cost, first_convs, measure, stages
@@ -25,6 +25,8 @@ def check_size(model: nn.Module, name: str, size: tuple[int, int], cost_of: Call
     try:
         cost = cost_of(model, size)
     except (RuntimeError, AssertionError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         usual = spell("size", traits(name).size)
         raise InputError(f"{name} cannot take images of {size[0]}x{size[1]} pixels. Try {usual}.") from error
     for conv in first_convs(model) if traits(name).sized else []:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
+from ..errors import InputError, is_out_of_memory
 from ..formats import VERSION, check_version
 from ..recipe import Recipe, write_recipe
 
@@ -68,6 +68,8 @@ def reading(path: Path, advice: str = "") -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         cause = str(error).strip().splitlines() or [type(error).__name__]
         message = f"{path} is missing, damaged or not written by trickbag ({cause[0]}). {advice}"
         raise InputError(message.rstrip()) from error

@@ -54,9 +54,11 @@ class Predictor(ABC):
     def outputs(self, views: Iterable[np.ndarray], count: int, title: str) -> Iterator[np.ndarray]:
         """Each image's, made a batch at a time."""
         with progress(title) as update:
-            for number, batch in enumerate(batched(views, self.card.preprocess.size, self.pixels_a_batch), 1):
+            done = 0
+            for batch in batched(views, self.card.preprocess.size, self.pixels_a_batch):
                 yield from self.forward(batch)
-                update(number * len(batch) / count)
+                done += len(batch)
+                update(done / count)
 
     def logits(self, views: Iterable[np.ndarray], count: int, title: str) -> np.ndarray:
         return np.fromiter(self.outputs(views, count, title), np.dtype((np.float32, (len(self.classes),))))

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ..console import note
-from ..hardware import find_hardware, keep_freed_memory
+from ..hardware import find_hardware
 from ..models.anatomy import batch_norms, measure
 from ..models.blueprint import Blueprint, Normalize
 from ..models.inference import fixed_weights
@@ -111,7 +111,6 @@ class Run(Predictor):
 
     def for_many_batches(self) -> AbstractContextManager[None]:
         """Within the block `forward` is faster from its second call on, and the weights must not change."""
-        keep_freed_memory()
         return fixed_weights(self._network)
 
     def outputs(self, views: Iterable[np.ndarray], count: int, title: str) -> Iterator[np.ndarray]:

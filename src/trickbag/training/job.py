@@ -7,13 +7,11 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-import torch
-
 from ..console import note
 from ..data.index import Index
 from ..deadline import Deadline
-from ..errors import InputError, TrainingDiverged
-from ..hardware import Hardware, explaining_lack_of_memory, find_hardware
+from ..errors import InputError, TrainingDiverged, explaining_lack_of_memory, is_out_of_memory
+from ..hardware import Hardware, find_hardware
 from ..interrupts import interrupt, postponing_interrupts
 from ..planner import most_useful_epochs
 from ..recipe import Choices, Recipe
@@ -89,8 +87,9 @@ class Job:
             checkpoints = Checkpoints(self.folder, trainer.recipe.checkpoint_every, self._state)
             try:
                 self._train(checkpoints)
-            except (InputError, torch.OutOfMemoryError):  # Such as a streamed file that is gone. The weights are whole.
-                if self.team.is_leader and trainer.step:
+            except Exception as error:
+                # After these, such as a streamed file that is gone, the weights are whole.
+                if (isinstance(error, InputError) or is_out_of_memory(error)) and self.team.is_leader and trainer.step:
                     checkpoints.save()
                 raise
             self.history = trainer.whole_history()

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import tricks
 from ..console import note, progress
+from ..errors import is_out_of_memory
 from ..hardware import Hardware
 from ..models.workarounds import workarounds
 from ..randomness import torch_seed
@@ -21,7 +22,7 @@ from ..team import Team
 from .checkpoint import State
 from .guards import NormStatistics
 from .history import History
-from .optimizers import load_optimizers, make_optimizers, make_scaler, optimizer_tensors
+from .optimizers import load_optimizers, make_optimizers, make_scaler, optimizer_tensors, update_loss_scale
 from .pace import Span, warmup_length
 
 
@@ -98,7 +99,7 @@ class Trainer:
                 group["lr"] = self.lr * group.get("rate", 1)
             self.scaler.step(optimizer)
             optimizer.zero_grad()
-        self.scaler.update()
+        loss = update_loss_scale(self.scaler, loss)
         self.statistics.undo_if_not_finite()
         if self.average:
             self.average.update()
@@ -125,10 +126,11 @@ class Trainer:
         while True:
             try:
                 return self._gradients(done)
-            except torch.OutOfMemoryError:
+            except (RuntimeError, MemoryError) as error:
                 parts = min(2 * self.recipe.accumulate, self.recipe.batch_size // 2)
                 # Other ranks are already waiting in this step, and a CUDA graph cannot accumulate.
-                if parts == self.recipe.accumulate or self.team.size > 1 or self.recipe.compile:
+                is_stuck = parts == self.recipe.accumulate or self.team.size > 1 or self.recipe.compile
+                if is_stuck or not is_out_of_memory(error):
                     raise
             note(f"The device ran out of memory. Going on with --accumulate {parts}; the batch stays the same.")
             self.recipe = replace(self.recipe, accumulate=parts)

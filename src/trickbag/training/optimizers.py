@@ -11,6 +11,8 @@ from .. import tricks
 from ..models.anatomy import heads
 from ..recipe import Recipe
 
+_MIN_LOSS_SCALE = 1.0
+
 
 def make_optimizers(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
     """Every trained parameter is in exactly one group. A group's `rate` is its multiple of the recipe's."""
@@ -77,4 +79,15 @@ def make_scaler(recipe: Recipe, device: torch.device) -> torch.amp.GradScaler:
     if recipe.precision == "float16":
         # From the usual 2^16, a short run would lose its first steps to overflow.
         return torch.amp.GradScaler(device.type, init_scale=2.0**10, growth_interval=500)
-    return torch.amp.GradScaler(device.type, init_scale=1.0, growth_interval=2**30)
+    return torch.amp.GradScaler(device.type, init_scale=_MIN_LOSS_SCALE, growth_interval=2**30)
+
+
+def update_loss_scale(scaler: torch.amp.GradScaler, loss: Tensor) -> Tensor:
+    """Update the scale, but not below its floor: halved without end, it reaches 0 and unscaling gives NaN.
+
+    Returns `loss`, or NaN if the step was skipped at the floor, so that the history counts it as a failure.
+    """
+    scaler.update()
+    scale = scaler.scale(loss.new_ones(()))  # Unlike `get_scale`, this does not wait for the device.
+    scaler.update(scale.clamp(min=_MIN_LOSS_SCALE))
+    return loss.where(scale >= _MIN_LOSS_SCALE, torch.nan)

@@ -46,6 +46,7 @@ class Design:
     pairs: list[Pair] = field(default_factory=list)
     skipped: list[dict[str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    near_copies: bool = False  # Whether its split keeps them together. Studies of release 0.1.0 do not say.
 
     def total(self, seeds: int, cost: Callable[[Arm], float]) -> float:
         """Over all runs. The winner is not known yet, so it counts as an average arm."""
@@ -103,7 +104,7 @@ def make_design(
     low_precision = None if hardware.fast_precision == "float32" else hardware.fast_precision
 
     def around_the_base() -> Design:
-        design = Design(work.metric, workshop.base, questions.seeds, workshop.data_checksum)
+        design = Design(work.metric, workshop.base, questions.seeds, workshop.data_checksum, near_copies=True)
         _add_arms(design, workshop, questions.comparisons(workshop.base, low_precision), questions)
         return design
 

@@ -37,6 +37,7 @@ class Study:
         self.design = design = team.from_leader(lambda: self._design(choices))
         if not all(team.gather((folder / DESIGN).exists())):
             raise InputError(f"The ranks take their runs from {folder}. Give an --out that every machine shares.")
+        self.source.near_copies = design.near_copies
         self.base = Arm(design.base, {}, 0, 0)
         self.workshop = Workshop(self.source, choices, design.base, design.data)
         self.runner = Runner(folder, self.source, design.data, choices.options)

@@ -2,42 +2,81 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..console import progress
+from ..data.copies import equal_groups, find_copies
 from ..data.dataset import training_classes
+from ..data.decode import Unreadable, decode
+from ..data.digests import DIGEST, Digests
 from ..data.index import Index, Sample
+from ..data.preprocess import THUMBNAIL_SIDE, thumbnail
+from ..data.threads import map_in_threads
 from ..errors import InputError, some_of
-from .groups import equal_groups, near_leaders
-from .thumbnails import Thumbnails, read_thumbnails
 
 _SPLITS = ("train", "val", "test")
 _BLANK_RANGE = 4  # grey levels
 _COMMON_SIZES = 5
+_DECODED_SIDE = 48  # At least: large JPEGs are decoded at a fraction of their size.
+
+
+class _Seen(NamedTuple):
+    """The little that the audit needs of an image."""
+
+    digest: bytes
+    shape: tuple[int, int]
+    thumbnail: np.ndarray
+    is_blank: bool
 
 
 def check_index(index: Index) -> dict[str, Any]:
     """Read every image, and say what is wrong with the data. docs/check.md lists the keys."""
-    started = time.monotonic()
-    thumbnails = read_thumbnails([sample.path for sample in index.samples])
-    samples = [index.samples[place] for place in thumbnails.places]
-    is_blank = np.ptp(thumbnails.greys, axis=(1, 2)) <= _BLANK_RANGE
-    is_blank &= np.ptp(thumbnails.tints, axis=(1, 2)).max(1) <= _BLANK_RANGE
+    started, count = time.monotonic(), len(index.samples)
+    samples: list[Sample] = []
+    unreadable, blank = {}, []
+    digests, sizes = np.zeros(count, DIGEST), np.zeros((count, 2), np.int64)
+    thumbnails = np.zeros((count, THUMBNAIL_SIDE, THUMBNAIL_SIDE), np.uint8)
+    with progress("Reading images") as update:
+        for place, (sample, seen) in enumerate(zip(index.samples, map_in_threads(_read, index.samples), strict=True)):
+            if isinstance(seen, str):
+                unreadable[sample.path] = seen
+            else:
+                digests[len(samples)], sizes[len(samples)], thumbnails[len(samples)], is_blank = seen
+                samples.append(sample)
+                blank += [sample.path] * is_blank
+            if place % 16 == 0:
+                update(place / count)
+    digests, sizes = digests[: len(samples)], sizes[: len(samples)]
+    pictures = find_copies(samples, digests, thumbnails).tolist()
     return {
         "data": str(index.root),
         "images": len(samples),
-        "refusals": _refusals(index, samples, thumbnails.digests),
-        "unreadable": list(thumbnails.unreadable),
-        "unreadable_reasons": thumbnails.unreadable,
-        **_copies(samples, thumbnails, is_blank),
-        "blank": [samples[row].path for row in np.flatnonzero(is_blank)],
+        "refusals": _refusals(index, samples, pictures),
+        "unreadable": list(unreadable),
+        "unreadable_reasons": unreadable,
+        **_copies(samples, Digests(digests), pictures),
+        "blank": blank,
         **_counts(index, samples),
-        "sizes": _sizes(thumbnails.sizes),
+        "sizes": _sizes(sizes),
         "ignored": index.ignored,
         "seconds": round(time.monotonic() - started, 2),
     }
+
+
+def _read(sample: Sample) -> _Seen | str:
+    """Or why the file is unreadable."""
+    try:
+        decoded = decode(sample.path, at_least=_DECODED_SIDE)
+    except Unreadable as error:
+        return str(error)
+    small = thumbnail(decoded.image)
+    is_blank = (
+        np.ptp(small) <= _BLANK_RANGE
+        and np.ptp(np.asarray(decoded.image.resize((32, 32))), (0, 1)).max() <= _BLANK_RANGE
+    )
+    return _Seen(decoded.digest, decoded.shape, small, bool(is_blank))
 
 
 def _split(sample: Sample) -> str:
@@ -45,28 +84,21 @@ def _split(sample: Sample) -> str:
     return sample.split or "train"
 
 
-def _refusals(index: Index, samples: list[Sample], digests: Sequence[bytes]) -> list[str]:
+def _refusals(index: Index, samples: list[Sample], pictures: list[int]) -> list[str]:
     try:
         classes = training_classes(index)
     except InputError as error:
         return [str(error)]
-    scored = {digest for sample, digest in zip(samples, digests, strict=True) if _split(sample) != "train"}
-    kept = (sample for sample, digest in zip(samples, digests, strict=True) if digest not in scored)
+    scored = {picture for sample, picture in zip(samples, pictures, strict=True) if _split(sample) != "train"}
+    kept = (sample for sample, picture in zip(samples, pictures, strict=True) if picture not in scored)
     usable = {label for sample in kept for label in sample.labels}
     if lost := [name for name in classes if name not in usable]:
         return [f"Each training image of the class {some_of(lost)} is unreadable or also in val or test. Add others."]
     return []
 
 
-def _copies(samples: list[Sample], thumbnails: Thumbnails, is_blank: np.ndarray) -> dict[str, Any]:
-    digests = thumbnails.digests
-    exact = equal_groups(digests)
-    originals = np.arange(len(samples))
-    for rows in exact:
-        originals[rows] = rows[0]
-    # One of each set of identical images stands for all, however many they are.
-    compared = np.flatnonzero((originals == np.arange(len(samples))) & ~is_blank)
-    groups = equal_groups(near_leaders(thumbnails.greys, thumbnails.tints, compared)[originals].tolist())
+def _copies(samples: list[Sample], digests: Digests, pictures: list[int]) -> dict[str, Any]:
+    exact, groups = equal_groups(digests), equal_groups(pictures)
 
     def paths(chosen: list[list[int]]) -> list[list[str]]:
         return [[samples[row].path for row in rows] for rows in chosen]
@@ -77,18 +109,15 @@ def _copies(samples: list[Sample], thumbnails: Thumbnails, is_blank: np.ndarray)
         "exact_duplicates": paths(exact),
         "near_duplicates": paths([rows for rows in groups if len({digests[row] for row in rows}) > 1]),
         "leaks": paths(leaks),
-        "leaked_images": _leaked_images(leaks, samples, digests),
+        "leaked_images": _leaked_images(leaks, samples),
         "conflicts": paths([rows for rows in groups if len({frozenset(samples[row].labels) for row in rows}) > 1]),
     }
 
 
-def _leaked_images(leaks: list[list[int]], samples: list[Sample], digests: Sequence[bytes]) -> dict[str, int]:
-    """Validation and test images with a copy that training would learn; it leaves out the identical ones."""
-    counts: Counter[str] = Counter()
-    for rows in leaks:
-        scored = [row for row in rows if _split(samples[row]) != "train"]
-        if {digests[row] for row in rows} - {digests[row] for row in scored}:
-            counts.update(_split(samples[row]) for row in scored)
+def _leaked_images(leaks: list[list[int]], samples: list[Sample]) -> dict[str, int]:
+    """How many validation and test images have a copy among the training files."""
+    splits = [[_split(samples[row]) for row in rows] for rows in leaks]
+    counts = Counter(split for found in splits if "train" in found for split in found if split != "train")
     return {split: counts[split] for split in _SPLITS if counts[split]}
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..console import duration
+from ..data.copies import equal_groups
 from ..data.dataset import Dataset
 from ..errors import some_of
-from .groups import equal_groups
 
 _LISTED = 5
 _CLASSES_LISTED = 12
@@ -45,7 +45,7 @@ def brief(data: Dataset) -> list[str]:
         found.append(f"uneven classes ({imbalance})")
     if not found:
         return []
-    return [f"The data has {', '.join(found)}. `trickbag check` gives the details, and finds near duplicates too."]
+    return [f"The data has {', '.join(found)}. `trickbag check` gives the details."]
 
 
 def _findings(result: dict[str, Any]) -> Iterator[list[str]]:
@@ -74,9 +74,7 @@ def _findings(result: dict[str, Any]) -> Iterator[list[str]]:
         yield [f"Leaks: {_count(len(leaks), 'picture')} in more than one split. {_on_leaks(result)}", *groups("leaks")]
     if duplicates := result["duplicates"]:
         spare = _count(sum(len(group) - 1 for group in duplicates), "spare file")
-        title = f"Duplicates: {_count(len(duplicates), 'picture')} with {spare}. Keep one file of each."
-        if result["near_duplicates"] and "val" not in result["splits"]:
-            title += " Near copies can fall on both sides of the automatic split, which flatters the score."
+        title = f"Duplicates: {_count(len(duplicates), 'picture')} with {spare}. Training keeps each in one split."
         yield [title, *groups("duplicates")]
     if blank := result["blank"]:
         yield [
@@ -90,11 +88,8 @@ def _findings(result: dict[str, Any]) -> Iterator[list[str]]:
 def _on_leaks(result: dict[str, Any]) -> str:
     shares = [f"{count:,} of {result['splits'][split]:,} {split}" for split, count in result["leaked_images"].items()]
     if not shares:
-        return "Training learns none of them: it leaves out exact copies of val and test images."
-    return (
-        f"Training leaves out exact copies only, so it would learn {' and '.join(shares)} images, "
-        "which flatters the score. Remove their copies from train."
-    )
+        return "Training learns none of them."
+    return f"Training leaves out its copies of {' and '.join(shares)} images."
 
 
 def _on_classes(classes: dict[str, dict[str, int]]) -> Iterator[str]:

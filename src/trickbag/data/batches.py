@@ -30,7 +30,7 @@ class Batches:
         self.order = Order(self.labels, recipe.batch_size, recipe.seed, recipe.balance)
         self.store, self.rows, self.shapes = split.store, split.rows, split.store.shapes[split.rows]
         self.first_flips = tricks.random_flips(len(split), rng=stream(recipe.seed, "first flips"))
-        self.resident = _on_gpu(split.store.pixels, device)
+        self.resident = _on_gpu(split, device)
 
     def draw(self, step: int) -> tuple[np.ndarray, np.ndarray]:
         """The step's images, and which of them are mirrored."""
@@ -40,9 +40,14 @@ class Batches:
         flips = tricks.random_flips(len(chosen), rng=stream(self.recipe.seed, "flip", step))
         return chosen, flips & self.recipe.flip
 
-    def targets(self, chosen: np.ndarray) -> Tensor:
+    def targets(self, chosen: np.ndarray, flips: np.ndarray | None = None) -> Tensor:
+        """(N, K). With a mirror head and `flips`, (N, 2K): a mirrored image has its target in the second half."""
         labels = self.upload(torch.from_numpy(self.labels[chosen]))
-        return tricks.smooth_labels(labels, self.class_count, self.recipe.label_smoothing)
+        targets = tricks.smooth_labels(labels, self.class_count, self.recipe.label_smoothing)
+        if flips is None or not self.recipe.mirror_head:
+            return targets
+        mirrored = self.upload(torch.from_numpy(flips))[:, None]
+        return torch.cat([targets * ~mirrored, targets * mirrored], dim=1)
 
     def plain(self, chosen: np.ndarray, flips: np.ndarray) -> Tensor:
         """Images without augmentation, from 0 to 1."""
@@ -56,7 +61,7 @@ class Batches:
         return self._cut(chosen, boxes, flips, self.recipe.size)
 
     def augmented(self, step: int, size: tuple[int, int], rows: slice = slice(None)) -> tuple[Tensor, Tensor]:
-        """The step's images, from 0 to 1, and their (N, K) targets.
+        """The step's images, from 0 to 1, and their targets.
 
         With `rows`, only those of the batch. Every draw is made for the whole batch, so parts add up to it.
         """
@@ -68,9 +73,12 @@ class Batches:
             boxes = tricks.crop_boxes(self.shapes[chosen], recipe.crop_area, aspect=aspect, rng=rng("crop"))
         if recipe.shift:
             boxes = tricks.shift_boxes(boxes, recipe.shift, rng=rng("shift"))
+        if recipe.zoom_out:
+            boxes = tricks.zoom_out_boxes(boxes, recipe.zoom_out, rng=rng("zoom out"))
         needed, partners = self._with_partner(rows)
         part = len(chosen), needed
-        images, targets = self._cut(chosen[needed], boxes[needed], flips[needed], size), self.targets(chosen[needed])
+        images = self._cut(chosen[needed], boxes[needed], flips[needed], size)
+        targets = self.targets(chosen[needed], flips[needed])
         self._read_ahead(step, needed)
         images = self._repainted(images, step, part)
         if recipe.cutmix and (not recipe.mixup or rng("which mix").random() < 0.5):
@@ -120,11 +128,14 @@ class Batches:
         return tricks.resample(pixels, starts, shapes, boxes, size).div_(255)
 
 
-def _on_gpu(pixels: np.ndarray | None, device: torch.device) -> Tensor | None:
+def _on_gpu(split: Split, device: torch.device) -> Tensor | None:
     """All the cached pixels, if they take a small share of a GPU."""
+    pixels = split.store.pixels
     if pixels is None or device.type != "cuda":
         return None
     if pixels.nbytes >= torch.cuda.mem_get_info(device)[0] * _SHARE_OF_GPU_MEMORY:
+        return None
+    if split.store.checked_pixels(split.rows) is None:
         return None
     with warnings.catch_warnings(action="ignore"):  # PyTorch warns of a read-only array, which is only copied.
         return torch.from_numpy(pixels).to(device)

@@ -105,7 +105,7 @@ def _decode(
         return known
     catalog = Catalog.blank(len(paths))
     with progress(title, deadline) as update:
-        for row, picture in enumerate(preprocess.read(paths, zoom)):
+        for row, picture in enumerate(preprocess.read(paths, zoom, with_thumbnail=True)):
             catalog.record(row, picture)
             if isinstance(picture, Picture):
                 filling.add(picture.pixels)
@@ -118,7 +118,7 @@ def _decode(
 
 
 def _map(entry: Path, catalog: Catalog) -> MappedPixels | None:
-    return MappedPixels.open(entry / PIXELS, catalog.pixel_bytes)
+    return MappedPixels.open(entry / PIXELS, 3 * catalog.shapes.prod(1), catalog.checksums)
 
 
 def _store(stream: Stream, mapped: MappedPixels | None = None, lease: Lease | None = None) -> Store:
@@ -129,7 +129,8 @@ def _store(stream: Stream, mapped: MappedPixels | None = None, lease: Lease | No
         starts=np.cumsum(lengths) - lengths,
         shapes=catalog.shapes,
         digests=Digests(catalog.digests),
-        levels=sorted(catalog.levels),
+        thumbnails=catalog.thumbnails,
+        levels=catalog.levels,
         unreadable=catalog.unreadable,
         stream=stream,
         mapped=mapped,

@@ -2,6 +2,8 @@
 
 import io
 import json
+import zlib
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,22 +13,25 @@ import numpy as np
 
 from .decode import Inaccessible, Levels, Unreadable
 from .digests import DIGEST
-from .preprocess import Picture
+from .preprocess import THUMBNAIL_SIDE, Picture
 
-BYTES_AN_IMAGE = 24  # In the stored form.
+BYTES_AN_IMAGE = 28 + THUMBNAIL_SIDE**2  # In the stored form.
 
 
 @dataclass
 class Catalog:
     shapes: np.ndarray  # (N, 2); zeros for an unreadable file
     digests: np.ndarray
-    levels: set[Levels] = field(default_factory=set)
+    checksums: np.ndarray  # The CRC-32 of each image's cached pixels.
+    thumbnails: np.ndarray  # (N, side, side), for finding near copies.
+    levels: Counter[Levels] = field(default_factory=Counter)  # How many deep images fit each range.
     unreadable: dict[int, str] = field(default_factory=dict)
     inaccessible: list[int] = field(default_factory=list)  # Unreadable, but perhaps only for the moment.
 
     @classmethod
     def blank(cls, count: int) -> "Catalog":
-        return cls(np.zeros((count, 2), np.int64), np.zeros(count, DIGEST))
+        thumbnails = np.zeros((count, THUMBNAIL_SIDE, THUMBNAIL_SIDE), np.uint8)
+        return cls(np.zeros((count, 2), np.int64), np.zeros(count, DIGEST), np.zeros(count, np.uint32), thumbnails)
 
     @property
     def pixel_bytes(self) -> int:
@@ -39,20 +44,23 @@ class Catalog:
                 self.inaccessible.append(row)
         else:
             self.shapes[row], self.digests[row] = picture.pixels.shape[:2], picture.digest
+            self.checksums[row], self.thumbnails[row] = zlib.crc32(picture.pixels.data), picture.thumbnail
             if picture.levels:
-                self.levels.add(picture.levels)
+                self.levels[picture.levels] += 1
 
     def to_bytes(self) -> bytes:
-        facts = [sorted(self.levels), self.unreadable, self.inaccessible]
-        return pack(facts, shapes=self.shapes.astype(np.int32), digests=self.digests)
+        facts = [sorted(self.levels.items()), self.unreadable, self.inaccessible]
+        arrays = {"digests": self.digests, "checksums": self.checksums, "thumbnails": self.thumbnails}
+        return pack(facts, shapes=self.shapes.astype(np.int32), **arrays)
 
     @classmethod
     def load(cls, path: Path) -> "Catalog | None":
-        if not (stored := unpack(path, "shapes", "digests")):
+        if not (stored := unpack(path, "shapes", "digests", "checksums", "thumbnails")):
             return None
-        (levels, unreadable, inaccessible), shapes, digests = stored
+        (levels, unreadable, inaccessible), shapes, digests, checksums, thumbnails = stored
         messages = {int(row): message for row, message in unreadable.items()}
-        return cls(shapes.astype(np.int64), digests, {(low, high) for low, high in levels}, messages, inaccessible)
+        counts = Counter({(low, high): count for (low, high), count in levels})
+        return cls(shapes.astype(np.int64), digests, checksums, thumbnails, counts, messages, inaccessible)
 
 
 def pack(facts: Any, **arrays: Any) -> bytes:

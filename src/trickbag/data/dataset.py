@@ -11,12 +11,17 @@ from ..console import note
 from ..deadline import Deadline
 from ..errors import InputError, some_of
 from .cache import Store, cached
+from .copies import find_copies
+from .deep import shared_levels
 from .digests import Digests
 from .index import Index, Sample
 from .preprocess import Preprocess
-from .split import hold_out
+from .split import hold_out, unit_keys
 
 _NAMED_AT_MOST = 20
+
+StoredSplit = Callable[[Sample, bytes], str | None]
+"""From an image and its digest to the split that it was in, if any."""
 
 
 @dataclass(frozen=True)
@@ -87,31 +92,29 @@ def prepare(
     val_fraction: float | None,
     deadline: Deadline | None = None,
     is_known: Callable[[bytes], bool] = lambda _: False,
+    stored_split: StoredSplit | None = None,
+    near_copies: bool = True,
 ) -> Dataset:
     """Decode everything. With `val_fraction`, validation images are held out of the training images.
 
     `is_known` tells from a digest whether the run's starting weights or its teacher were trained on a picture.
+    A resumed run keeps its `stored_split`. Without `near_copies`, only identical images count as one picture.
     """
     classes = training_classes(index)
     pool, preprocess = _read_on_one_scale(training_pool(index), preprocess, zoom, deadline)
-    val, test = (
-        read_split(
-            [sample for sample in index.samples if sample.split == name],
-            preprocess,
-            None,
-            f"Caching {name} images",
-            deadline,
-        )
-        for name in ("val", "test")
-    )
+    given = ([sample for sample in index.samples if sample.split == name] for name in ("val", "test"))
+    val, test = (read_split(some, preprocess, None, "Caching scored images", deadline) for some in given)
     unreadable = [message for split in (pool, val, test) for message in split.store.unreadable.values()]
     report_unreadable(unreadable)
 
-    scored = {*val.digests, *test.digests}
-    is_leak = np.array([digest in scored for digest in pool.digests], dtype=bool)
-    leaked = [sample.path for sample in pool.where(is_leak).samples]
-    if leaked:
-        note(f"Left out {len(leaked):,} of the training images, as also in val or test: {some_of(leaked, 3)}")
+    pictures = _pictures([pool, val, test], near_copies)
+    scored_pictures = set(pictures[len(pool) :])
+    scored_groups = {sample.group for sample in (*val.samples, *test.samples)} - {None}
+    is_copy = np.array([picture in scored_pictures for picture in pictures[: len(pool)]], dtype=bool)
+    is_leak = is_copy | np.array([sample.group in scored_groups for sample in pool.samples], dtype=bool)
+    stored = np.array(list(map(stored_split, pool.samples, pool.digests)) if stored_split else [None] * len(pool))
+    is_leak &= (stored != "train") & (stored != "val")
+    _report_leaks(pool, is_leak & is_copy, is_leak & ~is_copy)
     train = pool.where(~is_leak)
     if lost := sorted({*classes} - {label for sample in train.samples for label in sample.labels}):
         raise InputError(
@@ -120,15 +123,50 @@ def prepare(
         )
 
     if val_fraction:
-        held = _held_out(train, val_fraction, is_known)
-        val = read_split(train.where(held).samples, preprocess, None, "Caching val images", deadline)
-        train = train.where(~held)
+        kept = np.flatnonzero(~is_leak)
+        held = stored[kept] == "val" if stored_split else _held_out(train, pictures[kept], val_fraction, is_known)
+        val, train = as_views(train.where(held), preprocess, zoom, deadline), train.where(~held)
     if not len(val):
         raise InputError(
-            "No image is left to validate on. Give a class at least two different images, "
-            "from two groups if there are groups, or a val split with readable images."
+            "No image is left to validate on. Give a class at least two different images, or a val split with "
+            "readable images. Groups need to be two or more; --group-column none sets them aside."
         )
+    leaked = [sample.path for sample in pool.where(is_leak).samples]
     return Dataset(classes, preprocess, train, val, test, unreadable, leaked)
+
+
+def as_views(sources: Split, preprocess: Preprocess, zoom: float, deadline: Deadline | None = None) -> Split:
+    """Training images as prediction sees them. Without crops they are mostly cached that way already."""
+    if zoom == 1 and (sources.store.shapes[sources.rows] == preprocess.size).all():
+        return sources
+    return read_split(sources.samples, preprocess, None, "Caching val images", deadline)
+
+
+def _pictures(splits: list[Split], near_copies: bool) -> Digests:
+    """For each image of the splits in turn, a digest that it shares with its copies."""
+    digests = Digests(np.concatenate([split.digests.array for split in splits]))
+    if not near_copies:
+        return digests
+    samples = [sample for split in splits for sample in split.samples]
+    parts = [
+        split.store.thumbnails if len(split) == len(split.store.shapes) else split.store.thumbnails[split.rows]
+        for split in splits
+        if len(split)
+    ]
+    thumbnails = parts[0] if len(parts) == 1 else np.concatenate(parts or [splits[0].store.thumbnails])
+    return digests[find_copies(samples, digests.array, thumbnails)]
+
+
+def _report_leaks(pool: Split, is_copy: np.ndarray, shares_a_group: np.ndarray) -> None:
+    groups = sorted({str(sample.group) for sample in pool.where(shares_a_group).samples})
+    if shares_a_group.sum() > len(pool) / 2:
+        raise InputError(
+            f"Most training images share a group with val or test ({some_of(groups, 3)}), so the score would be too "
+            "high. Remove the split, and trickbag holds out whole groups; or add --group-column none to keep it."
+        )
+    for marks, reason in ((is_copy, "also in val or test"), (shares_a_group, "of a group that is in val or test")):
+        if paths := [sample.path for sample in pool.where(marks).samples]:
+            note(f"Left out {len(paths):,} of the training images, as {reason}: {some_of(paths, 3)}")
 
 
 def _read_on_one_scale(
@@ -138,8 +176,8 @@ def _read_on_one_scale(
     pool = read_split(samples, preprocess, zoom, "Caching training images", deadline)
     if not pool.store.levels:
         return pool, preprocess
-    used = [preprocess.levels] if preprocess.levels else pool.store.levels
-    lows, highs = zip(*used, *pool.store.levels, strict=True)
+    used = [preprocess.levels] if preprocess.levels else list(pool.store.levels)
+    lows, highs = zip(shared_levels(pool.store.levels), *filter(None, [preprocess.levels]), strict=True)
     preprocess = replace(preprocess, levels=(min(lows), max(highs)))
     if used != [preprocess.levels]:
         del pool  # Its entry may now make room for the next.
@@ -147,18 +185,17 @@ def _read_on_one_scale(
     return pool, preprocess
 
 
-def _held_out(pool: Split, fraction: float, is_known: Callable[[bytes], bool]) -> np.ndarray:
+def _held_out(pool: Split, pictures: Digests, fraction: float, is_known: Callable[[bytes], bool]) -> np.ndarray:
     groups, digests = [sample.group for sample in pool.samples], pool.digests
     labels = [sample.label for sample in pool.samples]
-    held = np.array(hold_out(labels, digests, groups, fraction))
+    held = np.array(hold_out(labels, pictures, groups, fraction))
     # Added files move the split's edge a little, onto pictures that an earlier run has learnt. Those go back to
     # training, unless they are most of a class's share: a score on the few others would say nothing.
-    # A group is held out whole, so only the held pictures matter.
-    held_groups = list(compress(groups, held))
-    known = [is_known(digest) for digest in digests[held]]
-    known_groups = set(filter(None, compress(held_groups, known)))
+    # Groups and copies are held out whole, so only the held pictures matter.
+    units = list(compress(unit_keys(pictures, groups), held))
+    known = set(compress(units, map(is_known, digests[held])))
     unseen = held.copy()
-    unseen[held] = [not (seen or group in known_groups) for group, seen in zip(held_groups, known, strict=True)]
+    unseen[held] = [unit not in known for unit in units]
     planned, left = Counter(compress(labels, held)), Counter(compress(labels, unseen))
     if planned == left or any(left[label] < count / 2 for label, count in planned.items()):
         return held

@@ -31,6 +31,7 @@ _FORMATS: list[str] = [
 ]
 _DRAFT_ABOVE_PIXELS = 1_000_000
 _PNG_TAIL_BYTES = 100_000
+_USUAL_QUANTIZATION_STEP = 10.0  # That of JPEG at quality 70, for the lossy formats that do not tell theirs.
 _OVERSHOOT = 0.2  # The share by which a sharp resizing filter may leave the range.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -57,6 +58,7 @@ class Decoded:
     digest: bytes  # 16 bytes, equal for equal pictures, whatever `at_least` and `levels` are
     levels: Levels | None  # the range that fits this image's own values; None if it has 8 bits
     reduced_from: tuple[int, int] | None = None
+    quantization_step: float = 0.0  # in grey levels, of a lossy file's lower frequencies
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -166,7 +168,7 @@ def _decode_content(content: bytes, at_least: int | None, levels: Levels | None)
         shape, _ = _header(image)
         if at_least:
             image.draft(None, (at_least, at_least))
-        return Decoded(_upright_rgb(image), _digest(content), None, shape)
+        return Decoded(_upright_rgb(image), _digest(content), None, shape, _quantization_step(image))
     return _decode_opened(image, levels)
 
 
@@ -187,7 +189,13 @@ def _decode_opened(image: Image.Image, levels: Levels | None) -> Decoded:
     if deep.is_deep_grey(image):
         return _from_deep(deep.read_deep_grey(image), _orientation(image), levels)
     rgb = _upright_rgb(image)
-    return Decoded(rgb, _digest(b"%dx%d:" % rgb.size, rgb.tobytes()), None)
+    return Decoded(rgb, _digest(b"%dx%d:" % rgb.size, rgb.tobytes()), None, None, _quantization_step(image))
+
+
+def _quantization_step(image: Image.Image) -> float:
+    if table := getattr(image, "quantization", {}).get(0):
+        return sum(table[:4] + table[8:12] + table[16:20] + table[24:28]) / 16
+    return _USUAL_QUANTIZATION_STEP if image.format in ("WEBP", "AVIF", "HEIF", "GIF") else 0.0
 
 
 def _decode_array(array: np.ndarray, levels: Levels | None) -> Decoded:

@@ -25,7 +25,7 @@ from .locations import cache_folder
 PIXELS, GROWING_PIXELS, CATALOG, BUILD_LOCK = "pixels", "pixels.partial", "catalog.npz", "build.lock"
 LIMIT = "TRICKBAG_CACHE_LIMIT"
 
-_LAYOUT = 2  # Raise it when a decoder, the resizing or the files change.
+_LAYOUT = 3  # Raise it when a decoder, the resizing, the search for copies or the files change.
 _LEASE = ".lease"
 _OWN_FILES = {PIXELS, GROWING_PIXELS, CATALOG, BUILD_LOCK}
 _FILES_OF_EARLIER_RELEASES = {"shapes.npy", "digests.npy", "found.json"}

@@ -39,6 +39,19 @@ class Sample:
     def can_be_scored(self) -> bool:
         return bool(self.labels)
 
+    @property
+    def signature(self) -> str:
+        """What two images with the same labels have in common, wherever in the frame these lie."""
+        return self.label
+
+    def may_copy(self, other: "Sample", is_mirrored: bool) -> bool:
+        """A mirror image with another label is a picture of its own, as a left arrow is beside a right one."""
+        return not is_mirrored or self.signature == other.signature
+
+    def checksum_input(self, split: str) -> bytes:
+        """It changes when the labels or the split do."""
+        return ascii((split, self.label)).encode()
+
 
 @dataclass(frozen=True)
 class Index:

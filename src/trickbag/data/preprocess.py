@@ -15,6 +15,7 @@ Source = str | PathLike[str] | Image.Image | np.ndarray
 
 PAD_COLOR = (124, 116, 104)
 LARGEST_ZOOM = 1.5
+THUMBNAIL_SIDE = 16
 _LONGEST_OVERHANG = 4  # Of a panorama, random crops see the middle four frames.
 
 
@@ -22,6 +23,7 @@ class Picture(NamedTuple):
     pixels: np.ndarray
     digest: bytes
     levels: Levels | None
+    thumbnail: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,9 @@ class Preprocess:
         padded[top : top + height, left : left + width] = _cut_centre(image, whole, (height, width))
         return padded
 
-    def read(self, sources: Sequence[Source], zoom: float | None = None) -> Iterator[Picture | Unreadable]:
+    def read(
+        self, sources: Sequence[Source], zoom: float | None = None, with_thumbnail: bool = False
+    ) -> Iterator[Picture | Unreadable]:
         """Decode on all cores, in order: views, or with `zoom` training sources."""
         at_least = round(max(self.size) * LARGEST_ZOOM)
 
@@ -85,9 +89,15 @@ class Preprocess:
             except Unreadable as error:
                 return error.with_traceback(None)
             pixels = self.view(decoded.image) if zoom is None else self.training_source(decoded.image, zoom)
-            return Picture(pixels, decoded.digest, decoded.levels)
+            return Picture(pixels, decoded.digest, decoded.levels, thumbnail(decoded.image) if with_thumbnail else None)
 
         return map_in_threads(read_one, sources)
+
+
+def thumbnail(image: Image.Image) -> np.ndarray:
+    """The whole image in grey, for finding near copies."""
+    small = image.convert("L").resize((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.BILINEAR, reducing_gap=3)
+    return np.ndarray(small.size, np.uint8, small.tobytes())
 
 
 def _scaled(size: tuple[float, float], scale: float) -> tuple[int, int]:
@@ -102,4 +112,6 @@ def _within(shape: tuple[int, int], size: tuple[int, int]) -> tuple[int, int, in
 def _cut_centre(image: Image.Image, cut: tuple[float, float], size: tuple[int, int]) -> np.ndarray:
     top, left = max(0, (image.height - cut[0]) / 2), max(0, (image.width - cut[1]) / 2)
     box = left, top, image.width - left, image.height - top
-    return np.asarray(image.resize((size[1], size[0]), Image.Resampling.BILINEAR, box))
+    if (top, left, size) != (0, 0, (image.height, image.width)):
+        image = image.resize((size[1], size[0]), Image.Resampling.BILINEAR, box)
+    return np.ndarray((*size, 3), np.uint8, image.tobytes())

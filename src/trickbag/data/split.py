@@ -21,7 +21,7 @@ def hold_out(
     if fraction <= 0:
         return [False] * len(labels)
     # Units are numbered in the order of their keys, of which eight bytes are enough to tell them apart.
-    prefixes = np.fromiter(_unit_keys(digests, groups), "S8", len(labels)).view(">u8")
+    prefixes = np.fromiter(unit_keys(digests, groups), "S8", len(labels)).view(">u8")
     keys = np.unique(prefixes, return_inverse=True)[1]
     choice = _Choice(_units(keys, labels), Counter(labels), fraction)
     choice.take_what_fits()
@@ -31,7 +31,7 @@ def hold_out(
     return np.frombuffer(choice.held, dtype=bool)[keys].tolist()
 
 
-def _unit_keys(digests: Sequence[bytes], groups: Sequence[str | None]) -> Iterable[bytes]:
+def unit_keys(digests: Sequence[bytes], groups: Sequence[str | None]) -> Iterable[bytes]:
     """For each sample, a key shared by all that its digest and group link it to, and by no other."""
     if groups.count(None) == len(groups):
         return digests

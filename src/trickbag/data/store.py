@@ -1,7 +1,9 @@
 """A list of files' decoded images. They are the same whether they come from the cache or from the files."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +23,8 @@ class Store:
     starts: np.ndarray  # (N,) each image's first pixel
     shapes: np.ndarray  # (N, 2); zeros for an unreadable file
     digests: Digests
-    levels: list[Levels]  # Each range that an image deeper than 8 bits fits, once.
+    thumbnails: np.ndarray
+    levels: Counter[Levels]  # How many of the images that are deeper than 8 bits fit each range.
     unreadable: dict[int, str]
     stream: Stream | None = None
     mapped: MappedPixels | None = None
@@ -32,17 +35,18 @@ class Store:
 
     def images(self, rows: Sequence[int] | np.ndarray) -> Iterator[np.ndarray]:
         """In order. Streamed ones are decoded on all cores, so this is quicker than `image` for each."""
+        rows = np.asarray(rows, dtype=np.int64)
         for place, row in enumerate(rows):
-            if (pixels := self._whole_pixels()) is None:
+            if (pixels := self.checked_pixels(rows[place : place + 1])) is None:
                 assert self.stream
-                yield from self.stream.images(np.asarray(rows[place:]))
+                yield from self.stream.images(rows[place:])
                 return
             start, (height, width) = self.starts[row], self.shapes[row].tolist()
             yield pixels[start : start + height * width].reshape(height, width, 3)
 
     def joined(self, rows: np.ndarray) -> np.ndarray:
         """A (P, 3) copy of the images' pixels, one image after another."""
-        if (pixels := self._whole_pixels()) is None:
+        if (pixels := self.checked_pixels(rows)) is None:
             return np.concatenate([image.reshape(-1, 3) for image in self.images(rows)])
         spans = zip(self.starts[rows].tolist(), self.shapes[rows].prod(1).tolist(), strict=True)
         return np.concatenate([pixels[start : start + length] for start, length in spans])
@@ -63,8 +67,11 @@ class Store:
         self.joined(rows)
         return (time.monotonic() - started) / len(rows)
 
-    def _whole_pixels(self) -> np.ndarray | None:
-        if self.mapped and not self.mapped.is_whole():
-            note("The cache was damaged during the run: streaming the images from their files.")
+    def checked_pixels(self, rows: np.ndarray) -> np.ndarray | None:
+        """`pixels`, if those of `rows` are as they were written."""
+        if self.mapped and not self.mapped.is_intact(rows):
+            note("The cache is damaged: streaming the images from their files. The next run builds it again.")
+            with suppress(OSError):
+                self.mapped.path.unlink()
             self.pixels = self.mapped = None
         return self.pixels

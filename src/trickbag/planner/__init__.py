@@ -4,7 +4,6 @@ The choice depends on the data, the options and the kind of hardware alone, so a
 """
 
 from .defaults import most_useful_epochs
-from .mirrors import settle_flips
 from .plan import Plan, fit_to_image_count, plan
 
-__all__ = ["Plan", "fit_to_image_count", "most_useful_epochs", "plan", "settle_flips"]
+__all__ = ["Plan", "fit_to_image_count", "most_useful_epochs", "plan"]

@@ -17,7 +17,16 @@ from .budget import Budget
 from .survey import Survey
 
 _WORK_THAT_REPAYS_COMPILING = 2e16
-_CHANGE_PIXELS = ("crop", "color_jitter", "pca_noise", "trivial_augment", "random_erasing", "mixup", "cutmix")
+_CHANGE_PIXELS = (
+    "crop",
+    "zoom_out",
+    "color_jitter",
+    "pca_noise",
+    "trivial_augment",
+    "random_erasing",
+    "mixup",
+    "cutmix",
+)
 
 
 def check_size(model: nn.Module, name: str, size: tuple[int, int], cost_of: Callable[..., Cost] = measure) -> Cost:
@@ -50,7 +59,8 @@ def settle_dependent_options(choices: Choices) -> None:
     else:
         choices.force("temperature", None, "there is no --teacher")
     if not choices["flip"]:
-        choices.force("alternate_flips", False, "flips are off", overridden_by="flip")
+        for option in ("alternate_flips", "mirror_head"):
+            choices.force(option, False, "flips are off", overridden_by="flip")
     if choices["crop"] and choices["crop_area"] == 1 and choices["shift"] == 0:
         last = "shift" if "shift" in choices.options else "crop_area"
         choices.force("crop", False, "with --crop-area 1 and --shift 0 there is nothing to draw", overridden_by=last)

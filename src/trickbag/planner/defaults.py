@@ -21,6 +21,7 @@ _PASSES_OF_FITTING_A_HEAD = 1.3
 _IMAGES_OF_A_FEW_STEPS = 150
 _SIDES = (224, 192, 160, 128, 96)
 _TOLERATED_IMBALANCE = 3
+_ZOOM_OUT, _SMALL_ZOOM_OUT = 0.2, 0.125
 _PASSES_OF_A_SHORT_FINE_TUNING = 3
 _EPOCHS_THAT_REPAY_AUGMENTATION = 8
 _EPOCHS_OF_A_WHOLE_FINE_TUNING = 12
@@ -181,14 +182,21 @@ def _batch_size(data: Survey, most: int) -> int:
     return max(8, min(most, 2 ** int(math.log2(max(1, data.images / 8)))))
 
 
-def _suggest_augmentation(choices: Choices, data: Survey, augments: bool, crop_area: float) -> None:
-    given = choices.given
-    choices.suggest(
-        flip=augments or given.get("alternate_flips", False),
-        crop=augments or "crop_area" in given or "shift" in given,
-    )
+def suggest_flips(choices: Choices, wanted: bool) -> None:
+    """Whoever asks for flips knows that they keep the labels."""
+    is_asked = choices["flip"] or choices["alternate_flips"]
+    choices.suggest(flip=wanted or is_asked or choices["mirror_head"])
     if choices["flip"]:
-        choices.suggest(alternate_flips=True)
+        choices.suggest(alternate_flips=True, mirror_head=not is_asked)
+
+
+def _suggest_augmentation(choices: Choices, data: Survey, augments: bool, crop_area: float) -> None:
+    """Unasked, only what cannot change a label: nothing is cut off, and the head sees no mirrored image."""
+    given = choices.given
+    suggest_flips(choices, augments)
+    if augments and not choices.values.keys() & {"crop", "crop_area", "shift"}:
+        choices.suggest(zoom_out=_SMALL_ZOOM_OUT if data.is_small else _ZOOM_OUT)
+    choices.suggest(crop="crop_area" in given or "shift" in given)
     if choices["crop"] and data.is_small and "crop_area" not in given:
         choices.suggest(crop_area=1.0, shift=0.0625)
     elif choices["crop"]:

@@ -44,6 +44,7 @@ _CLASSIFICATION_ONLY = {
     "teacher": (None, _ONE_LABEL),
     "fit_head": (False, _ONE_LABEL),
     "trivial_augment": (False, "it moves pixels without their labels"),
+    "zoom_out": (0.0, "it is for classification"),
     "whiten": (False, "it is for classification"),
     "cache_features": (False, "the head reads the frozen stages too"),
     "crop_fraction": (None, "prediction keeps the whole image"),
@@ -65,14 +66,13 @@ def plan_dense(choices: Choices, index: AnnotatedIndex, hardware: Hardware, dead
     budget = make_budget(data, hardware, choices, deadline)
     name, start, continued = _settle_backbone(choices, task, hardware)
     choices.suggest(head_width=256 if hardware.is_gpu else 64)
-    choices.suggest(flip=True, crop=True, color_jitter=0.2)
+    choices.suggest(crop=True)
+    defaults.suggest_flips(choices, True)
     if "size" not in choices:
         choices.suggest(size=traits(name).size if traits(name).sized else _best_size(choices, name, index, budget))
     _settle_resize(choices, index)
 
     size = choices["size"]
-    if choices["flip"]:
-        choices.suggest(alternate_flips=True)
     if choices["crop"]:  # A network of one size enlarges every crop, so they must stay near the whole.
         choices.suggest(crop_area=0.7 if traits(name).sized else _crop_area(choices, size))
     network, blueprint, _ = build_network(choices, name, start, [])

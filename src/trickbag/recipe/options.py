@@ -132,7 +132,13 @@ class Recipe:
 
     flip: bool = _option(False, AUGMENTATION, SWITCH, "Mirror half of the images.")
     alternate_flips: bool = _option(False, AUGMENTATION, SWITCH, "Mirror each image in every second epoch.")
-    crop: bool = _option(False, AUGMENTATION, SWITCH, "Random crops. With --no-crop no edge is ever cut off.")
+    mirror_head: bool = _option(
+        False, AUGMENTATION, SWITCH, "Mirrored images train a spare copy of the head, so flips cannot spoil a label."
+    )
+    zoom_out: float = _option(
+        0.0, AUGMENTATION, number("[0, 1)"), "Shrink each side by up to this share, at any place. Nothing is cut off."
+    )
+    crop: bool = _option(False, AUGMENTATION, SWITCH, "Random crops, which may cut off what gives a label.")
     crop_area: float | None = _option(
         1.0, AUGMENTATION, number("(0, 1]"), "The least share of an image that a random crop keeps."
     )

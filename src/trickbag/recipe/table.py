@@ -47,6 +47,8 @@ TRICKS: dict[str, Trick] = {
     "ema": Trick("ema", True, False),
     "flip": Trick("flip", True, False),
     "alternate-flips": Trick("alternate_flips", True, False, {"flip": True}),
+    "mirror-head": Trick("mirror_head", True, False, {"flip": True}),
+    "zoom-out": Trick("zoom_out", 0.2, 0),
     "random-crop": Trick("crop", True, False),
     "shift": Trick("shift", 0.125, 0, {"crop_area": 0.5}),
     "color-jitter": Trick("color_jitter", 0.4, 0),

@@ -57,6 +57,7 @@ class Classify:
             self._cache_features()
         if recipe.fit_head:
             self._fit_head()
+        self.auxiliary = tricks.MirrorHead(heads(model) if recipe.mirror_head else [])
         # A CUDA graph overwrites its gradients, so they cannot be accumulated.
         cuda_graphs = hardware.device.type == "cuda" and recipe.accumulate == 1
         self.compiled = Compiled(self.network, cuda_graphs) if recipe.compile else None
@@ -70,7 +71,7 @@ class Classify:
     def batch(self, step: int, progress: float, rows: slice) -> tuple[Tensor, ...]:
         if self.features is not None:
             chosen, flips = (drawn[rows] for drawn in self.batches.draw(step))
-            return self._cached(chosen, flips), self.batches.targets(chosen)
+            return self._cached(chosen, flips), self.batches.targets(chosen, flips)
         size = tricks.progressive_size(progress, self.recipe.size, self.recipe.start_size)
         return self.batches.augmented(step, size, rows)
 
@@ -82,9 +83,12 @@ class Classify:
                 hooks.enter_context(self._before_head(partial(self._dropout, rows, rng)))
             network = self.compiled if self.compiled and step >= EAGER_STEPS else self.network
             logits = network(inputs if self.features is not None else self._input(inputs)).float()
-        if self.teacher and self.recipe.temperature:
-            return tricks.distillation_loss(logits, self.teacher(inputs), targets, self.recipe.temperature)
-        return F.cross_entropy(logits, targets)
+        own, *mirrored = zip(*(each.split(self.batches.class_count, dim=1) for each in (logits, targets)), strict=True)
+        if self.teacher and self.recipe.temperature:  # The teacher labels what it sees, mirrored or not.
+            loss = tricks.distillation_loss(own[0], self.teacher(inputs), own[1], self.recipe.temperature)
+        else:
+            loss = F.cross_entropy(*own)
+        return loss + F.cross_entropy(*mirrored[0]) if mirrored else loss
 
     def _dropout(self, rows: slice, rng: np.random.Generator, features: Tensor) -> Tensor:
         whole_batch = features.new_ones(self.recipe.batch_size, *features.shape[1:])

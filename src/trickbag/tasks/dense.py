@@ -1,9 +1,12 @@
 """What detection and segmentation have in common."""
 
 from contextlib import ExitStack
+from functools import partial
+from itertools import count
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from .. import tricks
 from ..data.dense_batches import DenseBatches, window_size
@@ -25,6 +28,7 @@ class DenseTask:
         self.size = recipe.size if traits(blueprint.name).sized else window_size(recipe.size, recipe.crop_area)
         body = model.backbone.body
         self.frozen = tricks.freeze(body.network, body.stages[recipe.freeze - 1]) if recipe.freeze else []
+        self.auxiliary = tricks.MirrorHead(heads(model)[:1] if recipe.mirror_head else [])
 
     def enter_training_mode(self) -> None:
         self.model.train()
@@ -32,16 +36,34 @@ class DenseTask:
             module.eval()
 
     def batch(self, step: int, progress: float, rows: slice) -> tuple[Tensor, ...]:
-        return self.batches.augmented(step, tricks.progressive_size(progress, self.size, self.recipe.start_size), rows)
+        size = tricks.progressive_size(progress, self.size, self.recipe.start_size)
+        return *self.batches.augmented(step, size, rows), torch.from_numpy(self.batches.draw(step)[1][rows])
 
     def loss(self, batch: tuple[Tensor, ...], step: int, rows: slice) -> Tensor:
-        images, labels = batch
+        images, labels, flips = batch
         with ExitStack() as hooks:
-            if rate := self.recipe.dropout:
-                rng, head = stream(self.recipe.seed, f"dropout {rows.start}", step), heads(self.model)[0]
-                hooks.enter_context(head.register_forward_pre_hook(lambda _, x: tricks.dropout(x[0], rate, rng=rng)))
+            if self.recipe.dropout:
+                hooks.enter_context(heads(self.model)[0].register_forward_pre_hook(partial(self._dropout, step, rows)))
             inputs = self.normalize(images).contiguous(memory_format=self.hardware.memory_format)
-            return self.compare(inputs, labels, step)
+            return self.compare(inputs, labels, flips, step)
 
-    def compare(self, inputs: Tensor, labels: Tensor, step: int) -> Tensor:
+    def compare(self, inputs: Tensor, labels: Tensor, flips: Tensor, step: int) -> Tensor:
         raise NotImplementedError
+
+    def rows_per_image(self, features: Tensor) -> list[int]:
+        """How many rows of the head's input belong to each image."""
+        return [1] * len(features)
+
+    def choose_head(self, logits: Tensor, flips: Tensor) -> Tensor:
+        """The mirror head's half of the logits for the mirrored images, and the network's own for the others."""
+        if not self.recipe.mirror_head:
+            return logits
+        flips = self.batches.upload(flips.repeat_interleave(torch.tensor(self.rows_per_image(logits))))
+        own, mirrored = logits.chunk(2, dim=1)
+        return mirrored.where(flips.view(-1, *[1] * (logits.ndim - 1)), own)
+
+    def _dropout(self, step: int, rows: slice, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        """Each image has its own stream, so it is dropped alike on any rank and in any part of the batch."""
+        rngs = (stream(self.recipe.seed, f"dropout {row}", step) for row in count(rows.start))
+        images = zip(inputs[0].split(self.rows_per_image(inputs[0])), rngs, strict=False)
+        return torch.cat([tricks.dropout(features, self.recipe.dropout, rng=rng) for features, rng in images])

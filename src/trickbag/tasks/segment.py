@@ -31,9 +31,10 @@ class Segment(DenseTask):
             weights = shares**-recipe.balance
             self.weights = torch.tensor(weights / (weights @ shares), dtype=torch.float32, device=hardware.device)
 
-    def compare(self, inputs: Tensor, labels: Tensor, step: int) -> Tensor:
+    def compare(self, inputs: Tensor, labels: Tensor, flips: Tensor, step: int) -> Tensor:
         """Over all pixels, the ignored ones too: the parts of a batch then add up, and an ignored crop gives 0."""
-        logits = (self.compiled if self.compiled and step >= EAGER_STEPS else self.model)(inputs).float()
+        logits = (self.compiled if self.compiled and step >= EAGER_STEPS else self.model)(inputs)
+        logits = self.choose_head(logits, flips).float()
         # PyTorch's smoothing gives eps / K to every class; the paper's gives eps / (K - 1) to each wrong one.
         smoothing = min(1.0, self.recipe.label_smoothing * logits.shape[1] / (logits.shape[1] - 1))
         return F.cross_entropy(

@@ -12,13 +12,12 @@ from ..data.batches import Batches, zoom_for
 from ..data.dataset import Split
 from ..deadline import Deadline
 from ..hardware import Hardware
-from ..planner import plan, settle_flips
+from ..planner import plan
 from ..recipe import Choices, Recipe
 from ..report.classification import BATCH_SHOWN, write_run_report
 from ..runs.metrics import fit_temperature, scores
 from ..tasks.classify import Classify
 from ..tasks.teacher import Teacher
-from .inventory import Entries
 from .source import DataSource
 from .work import Score, Work
 
@@ -33,7 +32,6 @@ class Classification(Work):
         teacher = Path(draft.teacher) if draft.teacher else None
         self.teacher = Teacher(teacher, source.index.classes, draft.device) if teacher else None
         super().__init__(choices, source, hardware, deadline, planned, zoom_for(draft), teacher)
-        settle_flips(choices, self.data.train, self.data.classes)
 
     def announce(self) -> None:
         super().announce()
@@ -73,12 +71,6 @@ class Classification(Work):
             batch=self._batches.augmented(0, recipe.size, slice(BATCH_SHOWN)),
             index=self.index,
         )
-
-    def _data_entries(self) -> Entries:
-        for name, split in self._splits():
-            places = {label: ascii((name, label)).encode() for label in self.data.classes}
-            for sample, digest in zip(split.samples, split.digests, strict=True):
-                yield self.index.relative(sample), digest + places[sample.label]
 
     def _test_metrics(self) -> dict[str, Any]:
         return scores(self._logits(self.data.test), self.data.test.labels(self.data.classes))

@@ -71,10 +71,7 @@ class DenseWork(Work):
 
     def _data_entries(self) -> Entries:
         yield "the classes", ascii((self.data.classes, self.run.card.legend)).encode()
-        for name, split in self._splits():
-            samples: Any = split.samples
-            for sample, digest in zip(samples, split.digests, strict=True):
-                yield self.index.relative(sample), digest + name.encode() + sample.content
+        yield from super()._data_entries()
 
     def _test_metrics(self) -> dict[str, Any]:
         return self.interpreter.scores(self._findings(self.data.test))

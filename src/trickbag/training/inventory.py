@@ -5,6 +5,8 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from ..data.dataset import StoredSplit
+from ..data.index import Index, Sample
 from ..errors import InputError, some_of
 from ..formats import VERSION
 from ..runs.folder import INVENTORY, WEIGHTS, reading, replacing
@@ -28,6 +30,19 @@ def take_inventory(inventory: Callable[[], Entries], folder: Path, team: Team, e
     return found
 
 
+def read_stored_split(folder: Path, index: Index, team: Team) -> StoredSplit:
+    """A resumed run keeps the split that it began with, whatever today's rules would make of its data."""
+    lines = set(team.from_leader(lambda: _read(folder)))
+
+    def split_of(sample: Sample, digest: bytes) -> str | None:
+        entries = ((index.relative(sample), digest + sample.checksum_input(split)) for split in ("train", "val"))
+        return next(
+            (split for split, line in zip(("train", "val"), _lines(entries), strict=True) if line in lines), None
+        )
+
+    return split_of
+
+
 def checksum(entries: Entries, write: Callable[[bytes], object] | None = None) -> int:
     total = 0
     for line in _lines(entries):
@@ -49,10 +64,13 @@ def _write(folder: Path, entries: Entries) -> int:
         return checksum(entries, file.write)
 
 
-def _changes(folder: Path, entries: Entries) -> str:
+def _read(folder: Path) -> list[bytes]:
     with reading(folder / INVENTORY):
-        before = _by_name((folder / INVENTORY).read_bytes().splitlines(keepends=True)[1:])
-    now = _by_name(_lines(entries))
+        return (folder / INVENTORY).read_bytes().splitlines(keepends=True)[1:]
+
+
+def _changes(folder: Path, entries: Entries) -> str:
+    before, now = _by_name(_read(folder)), _by_name(_lines(entries))
     changes = {
         "missing or unreadable": [name for name in before if name not in now],
         "new": [name for name in now if name not in before],

@@ -24,7 +24,7 @@ from .checkpoint import Checkpoints, State, read_checkpoint
 from .classification import Classification
 from .dense import DenseWork
 from .history import History
-from .inventory import take_inventory
+from .inventory import read_stored_split, take_inventory
 from .loop import Trainer
 from .pace import TimedPace, fixed_pace
 from .reserve import reserve_for_the_end
@@ -55,6 +55,8 @@ class Job:
         self.saved = team.from_leader(self._read_checkpoint)
         if self.saved:  # What was chosen stays chosen, whatever the machine's speed is now.
             facts = self.saved.facts
+            if facts["data"] is not None:  # A study's runs share its split.
+                source.stored_split = read_stored_split(folder, source.index, team)
             held = parsed(facts["recipe"])
             self.started -= facts["seconds"]
             self.budget, self.first_step, self.data_checksum = held.pop("time", None), facts["step"], facts["data"]

@@ -30,6 +30,7 @@ class Task(Protocol):
     """What the loop needs from a task. `rows` are places in the step's global batch, for which all draws are made."""
 
     model: nn.Module
+    auxiliary: tricks.MirrorHead  # Layers that are trained beside the model, and not saved with it.
     image_count: int
 
     def enter_training_mode(self) -> None: ...
@@ -46,7 +47,7 @@ class _Loss(nn.Module):
 
     def __init__(self, task: Task) -> None:
         super().__init__()
-        self.model, self.forward = task.model, task.loss
+        self.model, self.auxiliary, self.forward = task.model, task.auxiliary, task.loss
 
 
 class Trainer:
@@ -55,7 +56,7 @@ class Trainer:
     def __init__(self, task: Task, recipe: Recipe, hardware: Hardware, saved: State | None = None) -> None:
         self.task, self.recipe, self.hardware, self.team = task, recipe, hardware, hardware.team
         task.enter_training_mode()
-        self.optimizers = make_optimizers(task.model, recipe)
+        self.optimizers = make_optimizers(task.model, recipe, task.auxiliary)
         self.scaler = make_scaler(recipe, hardware.device)
         self.average = tricks.WeightAverage(task.model) if recipe.ema else None
         self.history = History(recipe.lr)
@@ -78,7 +79,7 @@ class Trainer:
         recipe, model = self.recipe, self.task.model
         warmup = warmup_length(recipe, self.task.image_count)
         faster = tricks.winograd(model) if recipe.winograd else nullcontext()
-        with faster, workarounds(model), progress("Training") as update:
+        with faster, workarounds(model), self.task.auxiliary.attached(model), progress("Training") as update:
             for start, end in pace:
                 if int(self.epoch) > len(self.history.rows):
                     is_due = recipe.validate_every and int(self.epoch) % recipe.validate_every == 0
@@ -134,7 +135,8 @@ class Trainer:
                     raise
             note(f"The device ran out of memory. Going on with --accumulate {parts}; the batch stays the same.")
             self.recipe = replace(self.recipe, accumulate=parts)
-            self.task.model.zero_grad()
+            for optimizer in self.optimizers:
+                optimizer.zero_grad()
             self.statistics.undo()
 
     @contextmanager
@@ -166,6 +168,7 @@ class Trainer:
         if not self.history.looks_healthy():
             return None
         tensors = {f"model/{name}": tensor for name, tensor in self.task.model.state_dict().items()}
+        tensors |= {f"auxiliary/{name}": tensor for name, tensor in self.task.auxiliary.state_dict().items()}
         tensors |= {f"optimizer/{name}": tensor for name, tensor in optimizer_tensors(self.optimizers)}
         tensors |= {f"average/{n}": tensor for n, tensor in enumerate(self.average.averages if self.average else ())}
         own = {"step": self.step, "lr": self.lr, "scaler": self.scaler.state_dict(), "history": self.history.state()}
@@ -174,6 +177,7 @@ class Trainer:
     def _restore(self, saved: State) -> None:
         self.step, self.lr = saved.facts["step"], saved.facts["lr"]
         self.task.model.load_state_dict(saved.under("model/"))
+        self.task.auxiliary.load_state_dict(saved.under("auxiliary/"))
         load_optimizers(self.optimizers, saved.under("optimizer/"))
         self.scaler.load_state_dict(saved.facts["scaler"])
         self.history.restore(saved.facts["history"])

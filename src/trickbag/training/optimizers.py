@@ -14,17 +14,32 @@ from ..recipe import Recipe
 _MIN_LOSS_SCALE = 1.0
 
 
-def make_optimizers(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
-    """Every trained parameter is in exactly one group. A group's `rate` is its multiple of the recipe's."""
+def make_optimizers(model: nn.Module, recipe: Recipe, auxiliary: nn.Module | None = None) -> list[Optimizer]:
+    """Every trained parameter is in exactly one group. A group's `rate` is its multiple of the recipe's.
+
+    An `auxiliary` head is trained as the model's own head is.
+    """
+    optimizers = _of_the_model(model, recipe)
+    if auxiliary:
+        for_a_head = replace(recipe, optimizer="adamw") if recipe.optimizer == "muon" else recipe
+        optimizers += _at_the_heads_rate(_optimizers(auxiliary, for_a_head, set(auxiliary.parameters())), recipe)
+    return optimizers
+
+
+def _at_the_heads_rate(optimizers: list[Optimizer], recipe: Recipe) -> list[Optimizer]:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["rate"] = (recipe.head_lr or recipe.lr) / recipe.lr
+    return optimizers
+
+
+def _of_the_model(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
     if recipe.task == "classify":
         return _optimizers(model, recipe, set(model.parameters()))
     body = set(model.get_submodule("backbone.body").parameters())
     # Muon teaches new layers fastest, but on pretrained ones it costs more than it gains.
     gentle = replace(recipe, optimizer="adamw") if recipe.optimizer == "muon" and recipe.pretrained else recipe
-    of_the_head = _optimizers(model, recipe, set(model.parameters()) - body)
-    for optimizer in of_the_head:
-        for group in optimizer.param_groups:
-            group["rate"] = (recipe.head_lr or recipe.lr) / recipe.lr
+    of_the_head = _at_the_heads_rate(_optimizers(model, recipe, set(model.parameters()) - body), recipe)
     is_trained = any(parameter.requires_grad for parameter in body)
     return of_the_head + (_optimizers(model, gentle, body) if is_trained else [])
 

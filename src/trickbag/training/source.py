@@ -1,6 +1,6 @@
 """A run's images. The runs of a study share one source, which spares each of them a look at every file."""
 
-from ..data.dataset import Dataset, prepare
+from ..data.dataset import Dataset, StoredSplit, prepare
 from ..data.index import Index
 from ..data.preprocess import Preprocess
 from ..deadline import Deadline
@@ -13,6 +13,8 @@ class DataSource:
 
     def __init__(self, index: Index) -> None:
         self.index = index
+        self.stored_split: StoredSplit | None = None  # That of the run which is being resumed.
+        self.near_copies = True
         self._settings: object = None
         self._data: Dataset | None = None
         self._checksum: int | None = None
@@ -29,7 +31,16 @@ class DataSource:
         settings = preprocess, zoom, val_fraction, known.pack()
         if self._data is None or settings != self._settings:
             self._settings, self._data, self._checksum = settings, None, None
-            self._data = prepare(self.index, preprocess, zoom, val_fraction, deadline, known.__contains__)
+            self._data = prepare(
+                self.index,
+                preprocess,
+                zoom,
+                val_fraction,
+                deadline,
+                known.__contains__,
+                self.stored_split,
+                self.near_copies,
+            )
         return self._data
 
     def checksum(self, entries: Entries) -> int:

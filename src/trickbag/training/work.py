@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
@@ -93,9 +93,6 @@ class Work(ABC):
     ) -> None: ...
 
     @abstractmethod
-    def _data_entries(self) -> Entries: ...
-
-    @abstractmethod
     def _test_metrics(self) -> dict[str, Any]: ...
 
     def announce(self) -> None:
@@ -158,8 +155,10 @@ class Work(ABC):
     def _rehearse_scoring(self, views: np.ndarray) -> None:
         self.run.forward(views)
 
-    def _splits(self) -> Iterator[tuple[str, Split]]:
-        return zip(("train", "val", "test"), (self.data.train, self.data.val, self.data.test), strict=True)
+    def _data_entries(self) -> Entries:
+        for name, split in (("train", self.data.train), ("val", self.data.val), ("test", self.data.test)):
+            for sample, digest in zip(split.samples, split.digests, strict=True):
+                yield self.index.relative(sample), digest + sample.checksum_input(name)
 
     def _training_images(self, at_most: int | None) -> Split:
         return self.data.train.where(np.arange(self.image_count) < at_most) if at_most else self.data.train

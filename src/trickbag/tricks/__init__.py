@@ -9,7 +9,7 @@ from timm.optim import Lars
 
 from .balance import balanced_weights
 from .color import color_jitter, pca_noise
-from .crop import crop_boxes, random_resized_crop, resample, shift_boxes
+from .crop import crop_boxes, random_resized_crop, resample, shift_boxes, zoom_out_boxes
 from .distillation import distillation_loss
 from .dropout import dropout
 from .ema import WeightAverage, ema_decay, ema_update
@@ -18,6 +18,7 @@ from .flip import alternating_flips, flip, random_flips
 from .freeze import freeze, split_after
 from .head_fit import fit_head
 from .initialization import he_init, xavier_init
+from .mirror_head import MirrorHead
 from .mixing import cutmix, mixup
 from .muon import Muon, orthogonalize
 from .progressive import progressive_size
@@ -33,6 +34,7 @@ from .zero_gamma import zero_gamma
 
 __all__ = [
     "Lars",
+    "MirrorHead",
     "Muon",
     "ShakeShake",
     "WeightAverage",
@@ -75,4 +77,5 @@ __all__ = [
     "winograd_share",
     "xavier_init",
     "zero_gamma",
+    "zoom_out_boxes",
 ]

@@ -31,7 +31,18 @@ def fit_to_images(stated: Sequence[Stated]) -> list[Boxed]:
             boxes = [box for box in clipped if _area(box)]
             emptied += [source] * (len(clipped) - len(boxes))
         present = tuple(sorted({box.label for box in boxes}))
-        samples.append(Boxed(image, "", split, source=str(source), shape=shape, present=present, boxes=tuple(boxes)))
+        samples.append(
+            Boxed(
+                image,
+                "",
+                split,
+                source=str(source),
+                shape=shape,
+                present=present,
+                boxes=tuple(boxes),
+                content=ascii(tuple(boxes)).encode(),
+            )
+        )
     _weigh_overhang(overhanging, sum(len(each.boxes) for each in stated))
     if emptied:
         count = f"{len(emptied):,} box{'es' * (len(emptied) > 1)}"

@@ -19,10 +19,22 @@ class Annotated(Sample):
     source: str  # The annotation file, or the mask.
     shape: tuple[int, int]  # Of the upright image; (1, 1) if it is unreadable.
     present: tuple[str, ...]
+    content: bytes  # It changes when the labels do.
 
     @property
     def labels(self) -> tuple[str, ...]:
         return self.present
+
+    @property
+    def signature(self) -> str:
+        return "\t".join(self.present)
+
+    def may_copy(self, other: Sample, is_mirrored: bool) -> bool:
+        """Two frames of one camera may differ by just a small object."""
+        return self.signature == other.signature
+
+    def checksum_input(self, split: str) -> bytes:
+        return split.encode() + self.content
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,16 +45,10 @@ class Boxed(Annotated):
     def can_be_scored(self) -> bool:
         return any(not (box.difficult or box.crowd) for box in self.boxes)
 
-    @property
-    def content(self) -> bytes:
-        """It changes when the labels do."""
-        return ascii(self.boxes).encode()
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Masked(Annotated):
     orientation: int  # The image's EXIF orientation if the mask was drawn on its stored pixels, else 1.
-    content: bytes  # A checksum of the mask.
 
 
 @dataclass(frozen=True, kw_only=True)

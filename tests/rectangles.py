@@ -34,7 +34,10 @@ def voc_object(name, *corners, extra=""):
 
 
 def write_voc(path, objects, filename="", shape=(0, 0)):
-    inner = "".join(each if isinstance(each, str) else voc_object(*each) for each in objects)
+    """An object is XML, or a name with its box's edges. The file has VOC's first and last pixels, counted from 1."""
+    inner = "".join(
+        each if isinstance(each, str) else voc_object(each[0], each[1] + 1, each[2] + 1, *each[3:]) for each in objects
+    )
     size = f"<size><width>{shape[1]}</width><height>{shape[0]}</height></size>"
     return write(path, f"<annotation><filename>{filename}</filename>{size}{inner}</annotation>")
 

@@ -25,3 +25,7 @@ def test_a_terminal_gets_a_bar(monkeypatch):
     text = shown(monkeypatch, force_terminal=True, force_interactive=True, _environ={"TERM": "xterm"})
     assert "━" in text
     assert "[loss]" in text
+
+
+def test_a_name_cannot_reverse_the_line():
+    assert console.printable("cat\u202egpj.exe\u2066") == r"cat\u202egpj.exe\u2066"

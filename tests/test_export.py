@@ -19,11 +19,13 @@ from safetensors.torch import save_file
 import trickbag
 from trickbag import InputError
 from trickbag.deploy import export as export_module
-from trickbag.deploy import int8, quantizer
+from trickbag.deploy import int8, quantizer, run_data
+from trickbag.deploy.conversion import to_onnx
 from trickbag.deploy.equalize import equalize
 from trickbag.deploy.inspection import measure_extremes
 from trickbag.deploy.rounding import round_weights
 from trickbag.deploy.runtime import OnnxModel, feed
+from trickbag.runs.metrics import scores
 from trickbag.runs.run import Run
 
 
@@ -246,7 +248,9 @@ def converted(exported, monkeypatch):
 
 @pytest.mark.usefixtures("converted")
 @pytest.mark.parametrize("change", ["nothing", "weights", "picture"])
-def test_the_run_is_scored_again_only_if_it_or_its_images_changed(trained, shapes, tmp_path, forwarded, change):
+def test_the_run_is_scored_again_only_if_it_or_its_images_changed(
+    trained, shapes, tmp_path, forwarded, change, monkeypatch
+):
     folder, data, expected = trained.path, shutil.copytree(shapes, tmp_path / "data"), 100
     if change == "weights":
         folder = with_changed_weights(trained, tmp_path / "run", lambda state: state["fc.bias"][0].add_(1e3))
@@ -254,9 +258,14 @@ def test_the_run_is_scored_again_only_if_it_or_its_images_changed(trained, shape
     elif change == "picture":
         shutil.copy(min((data / "train/red").iterdir()), min((data / "val/blue").iterdir()))
         expected = 100 * 17 / 18
-    result = trickbag.export(folder, out=tmp_path / "model.onnx", int8=True, data=data)
+    monkeypatch.setattr(export_module, "to_onnx", to_onnx if change == "weights" else export_module.to_onnx)
+    monkeypatch.setattr(export_module, "COMPARED_IMAGES", 4)
+    monkeypatch.setattr(run_data, "COMPARED_IMAGES", 4)
+    result = trickbag.export(folder, out=tmp_path / "model.onnx", data=data)
     assert result["top1_source"] == pytest.approx(expected)
-    assert sum(count for model, count in forwarded.items() if isinstance(model, Run)) == 18 * (change != "nothing")
+    assert sum(count for model, count in forwarded.items() if isinstance(model, Run)) == (
+        4 if change == "nothing" else 18
+    )
 
 
 def test_a_sample_of_a_large_set_shows_a_collapse_and_the_whole_set_scores_the_file(fragile, forwarded, monkeypatch):
@@ -291,6 +300,66 @@ def test_a_network_too_large_for_one_file_is_refused_at_once(trained, tmp_path, 
     monkeypatch.setattr(onnx.checker, "MAXIMUM_PROTOBUF", 1000)
     with pytest.raises(InputError, match="one ONNX file holds 2 GB"):
         trickbag.export(trained, out=tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("labels", "before", "after", "fault"),
+    [
+        ("a" * 50 + "b" * 50, "b" * 5 + "a" * 45 + "b" * 50, "a" * 45 + "b" * 55, "10.0% of the answers change"),
+        ("a" * 497 + "bbb", "a" * 497 + "bbb", "a" * 500, "balanced_accuracy falls from 100.00% to 50.00%"),
+        ("a" * 100 + "b" * 100, "a" * 100 + "b" * 100, "a" * 99 + "b" * 101, None),
+    ],
+    ids=["errors cancel", "a rare class is lost", "one near tie"],
+)
+def test_int8_must_keep_the_answers_and_not_just_the_score(labels, before, after, fault):
+    def scored(text):
+        truth, answers = (np.array([*map("ab".index, each)]) for each in (labels, text))
+        return run_data.Scored(scores(np.eye(2)[answers], truth), None, list(answers[:, None]))
+
+    assert export_module._shortfall(scored(after), scored(before), "top1", 1) == fault
+
+
+def test_the_file_gives_no_picture_away_and_its_run_stands_in(exported, trained, shapes, tmp_path, monkeypatch, shell):
+    content = Path(exported["path"]).read_bytes()
+    assert exported["agreement"] == 100
+    assert trained.seen.trained.pack()[:16].encode() not in content
+    assert not any(fingerprint in content for fingerprint in trained.seen.trained)
+    monkeypatch.setenv("TRICKBAG_CACHE", str(tmp_path / "another machine"))
+    assert trickbag.evaluate(exported["path"], shapes, split="all")["trained_on"] is None
+    assert "cannot tell which" in shell("eval", exported["path"], shapes)[1]
+    beside_its_run = shutil.copy(exported["path"], shutil.copytree(trained.path, tmp_path / "run"))
+    assert trickbag.evaluate(beside_its_run, shapes, split="all")["trained_on"] == 48
+
+
+def test_a_damaged_file_is_refused_and_an_edited_one_is_not(exported, tmp_path):
+    content = bytearray(Path(exported["path"]).read_bytes())
+    kernel = max(onnx.load(exported["path"]).graph.initializer, key=lambda tensor: len(tensor.raw_data))
+    content[content.index(kernel.raw_data) + 100] ^= 1
+    (tmp_path / "damaged.onnx").write_bytes(content)
+    with pytest.raises(InputError, match="damaged"):
+        trickbag.load(tmp_path / "damaged.onnx")
+    model = onnx.load(exported["path"])
+    model.doc_string = "Ours."
+    onnx.save(model, tmp_path / "edited.onnx")
+    assert trickbag.load(tmp_path / "edited.onnx").classes == ["blue", "green", "red"]
+
+
+@pytest.mark.usefixtures("converted")
+def test_nothing_is_on_disk_until_the_checks_are_done(trained, tmp_path, monkeypatch):
+    ours, theirs = tmp_path / ".model.onnx.77.partial", tmp_path / ".film.mp4.77.partial"
+    listings, forward = [], OnnxModel.forward
+    monkeypatch.setattr(OnnxModel, "forward", lambda *given: listings.extend(tmp_path.iterdir()) or forward(*given))
+    trickbag.export(trained, out=tmp_path / "new/model.onnx")
+    assert not listings
+    ours.touch()
+    theirs.touch()
+    trickbag.export(trained, out=tmp_path / "model.onnx")
+    assert (ours.exists(), theirs.exists()) == (False, True)
+
+
+def test_the_file_is_not_written_among_the_data(trained, shapes):
+    with pytest.raises(InputError, match="never written to"):
+        trickbag.export(trained, out=shapes / "val/model.onnx")
 
 
 def test_a_word_is_not_taken_for_true(trained):

@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -188,3 +189,11 @@ def test_a_newer_format_asks_for_an_upgrade(trained, tmp_path):
     (copy / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match="Upgrade"):
         trickbag.load(copy)
+
+
+def test_progress_never_goes_back(trained, monkeypatch):
+    shown = []
+    monkeypatch.setattr("trickbag.runs.predictor.progress", lambda _: nullcontext(shown.append))
+    monkeypatch.setattr(trained, "pixels_a_batch", 4 * 16 * 16)
+    trained.predict([np.zeros((8, 8), np.uint8)] * 10)
+    assert shown == [0.4, 0.8, 1]

@@ -15,23 +15,26 @@ from .audit import check_index
 from .console import note, quiet
 from .data.annotations import Legend
 from .data.dataset import training_classes
+from .data.groups import NO_GROUPS
 from .data.index import Index
 from .data.layouts import DEMO, is_folder, read_index
+from .data.options import DataOptions
 from .data.preprocess import Source
 from .errors import InputError, did_you_mean, user_path
 from .recipe import Choices, flag
 from .recipe.options import MAY_CHANGE, parse_option
-from .runs.claim import claiming, holding, is_unfinished, remove_checkpoint
+from .runs.claim import claiming, holding, is_unfinished, remove_checkpoint, was_killed_at_the_end
 from .runs.evaluation import score
-from .runs.folder import CONFIG, METRICS, RECIPE, REQUEST, STUDY, WEIGHTS
+from .runs.folder import CONFIG, METRICS, RECIPE, REQUEST, STUDY, WEIGHTS, read_json
 from .runs.predictor import Predictor
-from .runs.request import Request
+from .runs.request import Request, stored_reading
 from .team import Team, is_under_torchrun, joining_team
 
 if TYPE_CHECKING:
     from .runs.run import Run
 
 StrPath = str | os.PathLike[str]  # An open run or export is one too.
+Names = str | Iterable[str] | None
 _DEMO_EPOCHS = 6.0  # A first look should be short.
 
 
@@ -65,7 +68,10 @@ def resume(run: StrPath, *, data: StrPath | None = None, **options: Any) -> Any:
         has_moved = request.data != DEMO and not Path(request.data).exists()
         if has_moved and not data:
             raise InputError(f"The data of {folder} is no longer in {request.data}. Say where it is with --data.")
-        index = _read_for_training(data or request.data, request)
+        # The stored task settles a layout that has come to be refused as ambiguous since the run began.
+        index = _read_for_training(
+            data or request.data, request.given | team.from_leader(lambda: stored_reading(folder))
+        )
         if has_moved and data and team.is_leader:
             replace(request, data=_whereabouts(data)).write(folder)
         return _carry_out(replace(request, options=request.options | changes), index, folder, started, team)
@@ -95,10 +101,18 @@ def ablate(
     return _begin(data, request, out, started)
 
 
-def check(data: StrPath, *, task: str | None = None) -> dict[str, Any]:
+def check(
+    data: StrPath,
+    *,
+    task: str | None = None,
+    masks: StrPath | None = None,
+    group_column: Names = None,
+    ignore: Names = None,
+) -> dict[str, Any]:
     """Find unreadable files, duplicates, leaks between splits and pictures under two labels. It changes nothing."""
     _check_is_data(data)
-    return check_index(read_index(data, task and parse_option("task", task)))
+    options = Choices({"task": task, "masks": masks, "group_column": group_column, "ignore": ignore}).options
+    return check_index(read_index(data, DataOptions.among(options)))
 
 
 def load(model: StrPath, *, device: str = "auto") -> Predictor:
@@ -132,12 +146,26 @@ def predict(
     return predictor.predict(images, out=out, draw=draw, min_score=min_score, probabilities=probabilities)
 
 
-def evaluate(model: StrPath, data: StrPath, *, split: str | None = None, device: str = "auto") -> dict[str, Any]:
-    """Score a model: on the validation split if the data has one or is the run's own, else on every image."""
+def evaluate(
+    model: StrPath,
+    data: StrPath,
+    *,
+    split: str | None = None,
+    masks: StrPath | None = None,
+    ignore: Names = None,
+    device: str = "auto",
+) -> dict[str, Any]:
+    """Score a model: on the validation split if the data has one or is the run's own, else on every image.
+
+    `masks` and `ignore` are by default those that the model was trained with.
+    """
     started = time.monotonic()
     _check_is_data(data)
     predictor = load(model, device=device)
-    index = _read(data, predictor.card.task, predictor.card.legend)
+    options = predictor.card.data_options
+    if given := Choices({"masks": masks, "ignore": ignore}).options:
+        options = DataOptions.among({"task": options.task} | given)
+    index = _read(data, replace(options, group_column=(NO_GROUPS,)), predictor.card.legend)
     return score(predictor, index, split) | {"seconds": round(time.monotonic() - started, 2)}
 
 
@@ -160,7 +188,7 @@ def export(
         raise InputError(f"--out must be a file name that ends in .onnx, not {target}.")
     if target.exists():
         try:
-            load(target).seen  # noqa: B018 (an earlier export can be made again; nothing else can)
+            load(target)  # An earlier export can be made again; nothing else can.
         except InputError:
             raise InputError(f"{target} exists and is not an earlier export. Choose another --out.") from None
     with _importing():
@@ -205,11 +233,11 @@ def _importing() -> Iterator[None]:
             gc.enable()
 
 
-def _read(data: StrPath, task: str | None, legend: Legend | None = None) -> Index:
+def _read(data: StrPath, options: DataOptions, legend: Legend | None = None) -> Index:
     try:
-        index = read_index(data, task, legend)
+        index = read_index(data, options, legend)
     except InputError:
-        if task == "classify" and (found := _task_shown(data)) not in (None, task):
+        if options.task == "classify" and (found := _task_shown(data)) not in (None, options.task):
             raise InputError(
                 f"{data} is data for --task {found}, and the model or the recipe is a classifier's. Give class "
                 "folders, or build on a classifier with `trickbag train DATA --backbone RUN`."
@@ -227,8 +255,8 @@ def _task_shown(data: StrPath) -> str | None:
     return None
 
 
-def _read_for_training(data: StrPath, request: Request) -> Index:
-    index = _read(data, (request.from_file | request.options).get("task"))
+def _read_for_training(data: StrPath, options: Mapping[str, Any]) -> Index:
+    index = _read(data, DataOptions.among(options))
     training_classes(index)
     return index
 
@@ -241,10 +269,10 @@ def _whereabouts(data: StrPath) -> str:
 def _begin(data: StrPath, request: Request, out: StrPath | None, started: float) -> Any:
     out = None if out is None else user_path(out, "a new folder")
     with joining_team() as team, ExitStack() as held:
-        index = _read_for_training(data, request)
+        index = _read_for_training(data, request.given)
         name = f"{index.name}-study" if request.study else index.name
         # torchrun restarts a failed run with the same command, which must find its folder again.
-        claim = claiming(out, name, index.root, request, carries_on=bool(request.study) or is_under_torchrun())
+        claim = claiming(out, name, index.folders, request, carries_on=bool(request.study) or is_under_torchrun())
         return _carry_out(request, index, team.from_leader(lambda: held.enter_context(claim)), started, team)
 
 
@@ -269,6 +297,7 @@ def _carry_out(request: Request, index: Index, folder: Path, started: float, tea
 def _reopen(folder: Path, held: ExitStack) -> Request | None:
     """Lock an unfinished run's folder and read what it was asked for. None if it is finished."""
     if is_unfinished(folder):
+        Request.read(folder)  # Another program's folder is refused before anything in it is touched.
         held.enter_context(holding(folder))
     if is_unfinished(folder):
         return Request.read(folder)
@@ -277,5 +306,7 @@ def _reopen(folder: Path, held: ExitStack) -> Request | None:
         hint = did_you_mean(folder.name, unfinished, str(folder).removesuffix(folder.name))
         advice = hint or " If `train` was stopped before it began, run it again."
         raise InputError(f"There is no run in {folder}.{advice}")
-    remove_checkpoint(folder)  # A kill may have come just after the end.
+    read_json(folder / METRICS)
+    if was_killed_at_the_end(folder):
+        remove_checkpoint(folder)
     return None

@@ -10,7 +10,7 @@ import trickbag
 from .errors import InputError, did_you_mean
 from .recipe import OPTIONS, PRESETS, flag
 from .recipe.kinds import SWITCH, SWITCH_WORDS
-from .recipe.options import MAY_CHANGE, our_name
+from .recipe.options import MAY_CHANGE, READING, our_name
 
 _POSITIONALS = {
     "DATA": "Class folders, a CSV of paths and labels, a folder with metadata.csv, VOC or COCO boxes, masks, or demo.",
@@ -105,7 +105,8 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
         return parser
 
     check = command("check DATA", "Find unreadable files, duplicates, leaks and conflicting labels.")
-    _add_option(check, "task")
+    for name in READING:
+        _add_option(check, name)
 
     train = command("train DATA", "Train a classifier, a detector or a segmenter.")
     ablate = command("ablate DATA", "Find out which tricks help on your data, with error bars.")
@@ -129,6 +130,8 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
         help="train, val, test or all; by default the first of val, test and all that exists.",
     )
 
+    for name in ("masks", "ignore"):
+        _add_option(evaluate, name)
     predict = command("predict MODEL PATH...", "Label images, or find their boxes or masks.")
     predict.add_argument(
         "--out", metavar="FOLDER", help="Where boxes and masks are drawn; by default a new folder by the model."
@@ -167,4 +170,7 @@ def _add_option(parser: Any, name: str, default: str | None = None) -> None:
     if option.kind is SWITCH:
         parser.add_argument(flag(name), help=option.help, action=argparse.BooleanOptionalAction)
     else:
-        parser.add_argument(flag(name), help=option.help, metavar=option.kind.placeholder, default=default)
+        action = "append" if option.kind.repeats else "store"
+        parser.add_argument(
+            flag(name), help=option.help, metavar=option.kind.placeholder, default=default, action=action
+        )

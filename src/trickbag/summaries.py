@@ -80,6 +80,8 @@ def _cache(result: dict[str, Any]) -> list[str]:
 
 def _eval(result: dict[str, Any]) -> list[str]:
     title = {"val": "Validation", "all": "All images"}.get(result["split"], result["split"].title())
+    if result["trained_on"] is None:
+        return [_score(title, result), "Without its run folder, the file cannot tell which of them it was trained on."]
     warning = ", so the score is too high" if result["trained_on"] else ""
     return [_score(title, result), f"The model was trained on {result['trained_on']:,} of them{warning}."]
 
@@ -92,6 +94,7 @@ def _export(result: dict[str, Any]) -> list[str]:
         f"Wrote {path} ({result['bytes'] / 1e6:.1f} MB{kept}).",
         f"It scores {result[metric]:.2f}%{unit} on {result['images']:,} validation images; "
         f"the run scores {result[metric + '_source']:.2f}%.",
+        f"{result['agreement']:.1f}% of its answers are the run's.",
         f"Next: trickbag predict {path} IMAGE_OR_FOLDER",
     ]
 

@@ -48,7 +48,7 @@ def test_the_document_sorts_each_fault(messy):
     assert names(result, "near_duplicates") == [near_leak]
     assert names(result, "leaks") == [leak, near_leak]
     assert names(result, "conflicts") == [conflict]
-    assert result["leaked_images"] == {"val": 1}
+    assert result["leaked_images"] == {"val": 2}
     empty, cut = result["unreadable"]
     assert "is empty" in result["unreadable_reasons"][empty]
     assert "truncated" in result["unreadable_reasons"][cut]
@@ -60,7 +60,7 @@ def test_the_document_sorts_each_fault(messy):
 def test_the_words_name_files_and_fixes(messy):
     text = words(check(messy)).replace("\\", "/")
     assert "Keep the copy whose label is right.\n  exact  train/cat/2.png, train/dog/2.png" in text
-    assert "would learn 1 of 3 val images" in text
+    assert "leaves out its copies of 2 of 3 val images" in text
     assert "near   train/dog/4.png, val/dog/4.jpg" in text
     assert "Unreadable: 2 files" in text
     assert "Sizes: all 120x90." in text

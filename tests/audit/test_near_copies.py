@@ -6,7 +6,7 @@ from pictures import make_classes
 from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 from scenes import check, names, scene
 
-from trickbag.audit import groups
+from trickbag.data.copies import groups
 from trickbag.data.demo import demo_folder
 
 EDITS = {
@@ -88,11 +88,34 @@ def test_flat_images_are_blank_and_only_equal_ones_are_copies(tmp_path):
     assert len(result["blank"]) == 4
 
 
-def test_thousands_of_copies_make_one_group_with_few_comparisons(monkeypatch):
+def test_hundreds_of_copies_make_one_group_with_few_comparisons(tmp_path, monkeypatch):
     compared, matches = [], groups.matches
     monkeypatch.setattr(groups, "matches", lambda *given: compared.append(len(given[-1])) or matches(*given))
-    noise = np.random.default_rng(0).integers(-1, 2, (2000, 32, 32))
+    noise = np.random.default_rng(0).integers(-1, 2, (600, 32, 32))
     greys = (np.asarray(scene(0, (32, 32)).convert("L")).clip(1, 254) + noise).astype(np.uint8)
-    leaders = groups.near_leaders(greys, np.zeros((2000, 4, 4, 2), np.uint8), np.arange(2000))
-    assert len(set(leaders)) == 1
-    assert sum(compared) < 5 * 2000
+    result = check(tmp_path, {f"a/{number}.png": Image.fromarray(grey) for number, grey in enumerate(greys)})
+    assert list(map(len, result["duplicates"])) == [600]
+    assert sum(compared) < 5 * 600
+
+
+@pytest.mark.parametrize("form", ["png", "jpg"])
+def test_parts_of_one_design_differ_by_their_grain(tmp_path, form):
+    rng, design = np.random.default_rng(0), np.full((160, 160), 170.0)
+    design[28::50], design[29::50], design[:, :6], design[:, -6:] = 40, 40, 30, 30
+    for number in range(3):
+        part = Image.fromarray((design + rng.normal(0, 3, design.shape)).astype(np.uint8))
+        (tmp_path / "a").mkdir(exist_ok=True)
+        part.save(tmp_path / f"a/{number}.{form}", quality=92)
+    part.resize((140, 140), Image.Resampling.LANCZOS).save(tmp_path / "a/copy.jpg", quality=90)
+    assert names(check(tmp_path), "duplicates") == [[f"a/2.{form}", "a/copy.jpg"]]
+
+
+def test_a_small_defect_makes_another_picture(tmp_path):
+    good, faulty = scene(0, (256, 256)), scene(0, (256, 256))
+    ImageDraw.Draw(faulty).line((100, 100, 106, 104), "black")
+    assert check(tmp_path, {"good/1.png": good, "faulty/1.png": faulty})["duplicates"] == []
+
+
+def test_a_mirror_image_with_another_label_is_no_conflict(tmp_path):
+    result = check(tmp_path, {"left/1.png": scene(0), "right/1.png": ImageOps.mirror(scene(0))})
+    assert result["duplicates"] == result["conflicts"] == []

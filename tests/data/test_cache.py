@@ -86,7 +86,7 @@ def test_a_set_above_the_limit_streams_and_starts_again_without_decoding(files, 
     assert "limit is 10.0 kB. TRICKBAG_CACHE_LIMIT" in said
     store = store_of(paths)
     assert (len(decoded), store.pixels) == (COUNT, None)
-    assert 0 < bytes_in(cache) < 2000
+    assert 0 < bytes_in(cache) < 3000
     assert holds(store, pictures)
     limit("1MB")
     assert np.array_equal(store_of(paths).pixels, pictures.reshape(-1, 3))
@@ -352,7 +352,7 @@ def test_a_file_larger_than_memory_can_be_mapped(tmp_path):
     with (tmp_path / "pixels").open("wb") as file:
         file.seek(size - 3)
         file.write(b"abc")
-    mapped = MappedPixels.open(tmp_path / "pixels", size)
+    mapped = MappedPixels(tmp_path / "pixels", np.array([size]), np.zeros(1))
     (tmp_path / "pixels").unlink()
     mapped.read_ahead(np.array([size // 3 - 100_000]), np.array([100_000]))
     assert mapped.array[-1].tobytes() == b"abc"

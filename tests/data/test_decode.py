@@ -277,3 +277,20 @@ def test_threads_agree_and_leave_the_warning_filters_alone(file):
     with ThreadPoolExecutor(4) as pool:
         assert [d.digest for d in pool.map(decode, paths)] == [decode(path).digest for path in paths]
     assert warnings.filters == filters
+
+
+def test_small_bright_spots_keep_their_brightness():
+    sky = np.random.default_rng(0).integers(100, size=(200, 200)).astype(np.uint16)
+    sky[50:53, 50:53] = 3000
+    assert decode(sky).levels == (0, 4095)
+
+
+@pytest.mark.parametrize(("peak", "white"), [(255.0, 255), (30.5, 255), (2.5, 255), (0.4, 1), (1.1, 1)])
+def test_a_dark_float_array_stays_dark(peak, white):
+    ramp = np.linspace(0, peak, 64).reshape(8, 8)
+    assert np.abs(pixels(ramp)[..., 0] - (ramp * 255 / white).clip(0, 255)).max() <= 0.501
+
+
+def test_a_float_array_of_only_0_and_1_is_refused():
+    with pytest.raises(InputError, match="uint8"):
+        decode(np.eye(4))

@@ -113,10 +113,10 @@ def test_split_json_is_what_json_dumps_would_write(tmp_path, monkeypatch):
     seen = Seen(data_identity(index), data.train.digests, data.val.digests)
     monkeypatch.setattr(split_file, "_LINES_AT_A_TIME", 3)
     split_file.write_split(tmp_path, index, data, seen)
-    expected = {"format_version": 1, "root": str(root)}
+    expected = {"format_version": 1, "root": "data"}
     for name in ("train", "val", "test"):
         expected[name] = {index.relative(sample): sample.label for sample in getattr(data, name).samples}
-    expected |= {"unreadable": data.unreadable, "leaked": [], "seen": seen.to_json()}
+    expected |= {"unreadable": ["Cannot read it's/empty.png: the file is empty."], "leaked": [], "seen": seen.to_json()}
     assert (tmp_path / "split.json").read_text() == json.dumps(expected, indent=1) + "\n"
     listing = ascii(sorted(file.relative_to(root).as_posix() for file in root.glob("*/*")))
     assert seen.data == hashlib.blake2b(listing.encode(), digest_size=8).hexdigest()

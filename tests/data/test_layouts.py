@@ -82,6 +82,8 @@ def test_names_compare_after_nfc(make, tmp_path):
         ("train/a/1.jpg test_images/1.jpg", [("a", "train")], "no labels"),
         ("bullet_train/1.jpg test_tube/1.jpg", [("bullet_train", None), ("test_tube", None)], ""),
         ("a/day/1.jpg a/night/1.jpg b/day/1.jpg", [("a", None), ("a", None), ("b", None)], ""),
+        ("a/1.jpg b/1.jpg augmented/a/1.jpg augmented/b/1.jpg", [("a", None), ("b", None)], "augmented"),
+        ("a/1/1.jpg a/2/1.jpg b/1/1.jpg b/2/1.jpg", [("a", None)] * 2 + [("b", None)] * 2, ""),
         ("dev1/1.jpg dev2/1.jpg", [("dev1", None), ("dev2", None)], ""),
         ("cat_images/1.jpg dog_images/1.jpg a.csv", [("cat_images", None), ("dog_images", None)], "a.csv"),
         ("train/a/1.jpg val/", [("a", "train")], "val"),
@@ -117,6 +119,8 @@ def test_unusual_layouts(make, capsys, names, expected, noted):
         ("a/train/1.jpg a/test/1.jpg b/train/1.jpg b/test/1.jpg", "splits on top"),
         ("Fold_1/a/1.jpg Fold_1/b/1.jpg Fold_2/a/1.jpg Fold_2/b/1.jpg", "seems to hold classes"),
         ("data/a/1.jpg data/b/1.jpg docs/1.jpg", "seems to hold classes"),
+        ("color/a/1.jpg color/b/2.jpg grey/a/1.jpg grey/b/2.jpg", "same sub-folders .a, b.*--task classify"),
+        ("train/x40/a/1.jpg train/x40/b/1.jpg train/x100/A/2.jpg train/x100/B/2.jpg", "same sub-folders"),
         ("1.jpg 2.jpg a/1.jpg", "outside any class folder"),
     ],
 )

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from trickbag.data.layouts import read_index
+from trickbag.data.options import DataOptions
 from trickbag.errors import InputError
 
 FILES = ["img/007.jpg", "img/a, b.jpg", "img/c.png", "img/e\u0301.jpg"]
@@ -110,7 +111,11 @@ def test_multi_label_is_refused_with_its_line(table, row):
         ("path,label\n,a\n", "line 2: the path is empty"),
         ("path,label,split\nimg/c.png,a,trian\n", "line 2: the split is 'trian'"),
         ("path,label,split\nimg/c.png,a,val\nimg/007.jpg,a,\n", "line 3: the split is empty"),
-        ("path,label,group\nimg/c.png,a,1\nimg/c.png,a,2\n", "line 3: .*another group on line 2"),
+        ("path,label\nimg/c.png,Cat\nimg/007.jpg,cat\n", "'Cat' and 'cat'"),
+        ("path,label\nimg/c.png,hot\u00a0dog.\nimg/007.jpg,hot_\uff44og\n", "in several ways"),
+        ("path,label\nimg/c.png,1\nimg/007.jpg,1.0\n", "'1' and '1.0'"),
+        ("path,label,valid\nimg/c.png,a,1\nimg/007.jpg,a,1\nimg/\u00e9.jpg,a,0\n", "would hold out most rows"),
+        ("path,label,phase\nimg/c.png,a,train\nimg/007.jpg,a,val\nimg/\u00e9.jpg,a,tset\n", "line 4: the split is"),
         ('path,label,notes\nimg/c.png,a,"open\nimg/007.jpg,b,\n', "line 2: a quoted field"),
         ("path,path,label\nimg/c.png,img/007.jpg,a\n", "line 1: .*twice"),
         ("image,label\nimg/c.png,masks/c.png\n", "line 2: .* is a file, not a class"),
@@ -136,13 +141,74 @@ def test_other_encodings_are_refused(table, encoding, line):
     ("text", "noted"),
     [
         ("path,label,gruop\nimg/c.png,a,1\n", "not using gruop"),
-        ("path,label\nimg/c.png,Cat\nimg/007.jpg,cat\n", "'Cat' and 'cat'"),
-        ("path,label\nimg/c.png,hot\u00a0dog.\nimg/007.jpg,hot_\uff44og\n", "look alike"),
-        ("path,label\nimg/c.png,1\nimg/007.jpg,1.0\n", "'1' and '1.0'"),
+        ("path,label\nimg/c.png,A\nimg/007.jpg,a\n", "'A' and 'a'"),
         ("path,label,split\nimg/c.png,a,train\nimg/007.jpg,,test\n", "no label: 1"),
-        ("path,label,split,group\nimg/c.png,a,train,ann\nimg/007.jpg,a,val,ann\n", "score: ann"),
     ],
 )
 def test_likely_slips_are_noted(table, capsys, text, noted):
     read_index(table(text))
     assert noted in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("column", "first", "second", "splits"),
+    [
+        ("is_valid", "False", "True", ["train", "val"]),
+        ("Is Training Image", "1", "0", ["train", "val"]),
+        ("holdout", "", "x", ["train", "val"]),
+        ("is_test", "no", "yes", ["train", "test"]),
+        ("Usage", "Training", "PublicTest", ["train", "test"]),
+        ("role", "train set", "held-out", ["train", "val"]),
+    ],
+)
+def test_any_column_that_says_which_rows_are_held_out_is_the_split(table, column, first, second, splits):
+    path = table(f"path,label,{column}\nimg/007.jpg,a,{first}\nimg/c.png,b,{second}\n")
+    assert [row[2] for row in rows(path)] == splits
+
+
+@pytest.mark.parametrize(
+    "error", ["#N/A", "#REF!", "#DIV/0!", "#NAME?", "#NV", "#\u00a1VALOR!", "#\u041d/\u0414", "Err:502", "<NA>"]
+)
+def test_a_spreadsheets_error_values_are_missing_labels(table, error):
+    path = table(f"path,label\nimg/007.jpg,{error}\nimg/c.png,#1\nimg/\u00e9.jpg,{error}\n")
+    with pytest.raises(InputError, match=r"line 2: .*error value.*line 4\.$"):
+        read_index(path)
+
+
+@pytest.mark.parametrize(
+    "labels", ["0.11 0.22 1", "1,5 2,5 3", "-1.5 NA 2", "12.5% 50% 75%", "1e-3 2e-3 0", "1.5mm 2mm 3mm"]
+)
+def test_measurements_are_no_classes(table, labels):
+    path = table(
+        "path;target\n" + "".join(f"{file};{label}\n" for file, label in zip(FILES, labels.split(), strict=False))
+    )
+    with pytest.raises(InputError, match="regression"):
+        read_index(path)
+    assert len(read_index(path, DataOptions("classify")).classes) == 3
+
+
+def test_whole_numbers_are_classes(table):
+    assert read_index(table("path,target\nimg/007.jpg,1.0\nimg/c.png,-2.0\n")).classes == ["-2.0", "1.0"]
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        "class,xmin,ymin,xmax,ymax",
+        "label,x1,y1,x2,y2",
+        "x,y,width,height,label",
+        "label,bbox",
+        "ClassId,EncodedPixels",
+        "X_Min,Y_Min,X_Max,Y_Max",
+        "class,left,top,width,height",
+    ],
+)
+def test_a_table_of_boxes_or_outlines_is_refused_by_name(table, columns):
+    path = table(f"filename,{columns}\nimg/c.png{',1' * len(columns.split(','))}\n")
+    for data in (path, path.parent):
+        with pytest.raises(InputError, match="table of boxes or outlines"):
+            read_index(data)
+
+
+def test_an_images_own_size_is_no_box(table):
+    assert read_index(table("filename,width,height,class\nimg/c.png,64,64,a\n")).classes == ["a"]

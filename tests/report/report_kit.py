@@ -33,7 +33,7 @@ def write_report(folder, classes, labels, logits, *, history=None, targets=None,
     count, preprocess = len(labels), Preprocess((SIDE, SIDE))
     samples = [Sample(f"{ROOT}/data/{label}/{number}.png", classes[label]) for number, label in enumerate(labels)]
     pixels = np.random.default_rng(0).integers(256, size=(4 * SIDE**2, 3), dtype=np.uint8)
-    store = Store(pixels, np.arange(4) * SIDE**2, np.full((4, 2), SIDE), [], {}, [])
+    store = Store(pixels, np.arange(4) * SIDE**2, np.full((4, 2), SIDE), [], None, {}, [])
     split = Split(samples, store, np.arange(count) % 4)
     data = Dataset(classes, preprocess, split, split, split.where([]), [], [])
 

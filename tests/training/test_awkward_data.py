@@ -162,3 +162,23 @@ def test_the_data_folder_is_never_written_to(shapes, tmp_path, monkeypatch):
     monkeypatch.chdir(root)
     assert trickbag.train(".", **options).path == tmp_path / "runs/photos"
     assert sorted(root.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    ("dtype", "place", "value", "files"),
+    [
+        ("u2", np.s_[0, 0], 65535, 1),
+        ("u2", np.s_[:, 7], 60000, 20),
+        ("u2", np.s_[4:9, 4:9], 50000, 1),
+        ("u2", np.s_[:6], 65535, 20),
+        ("f4", np.s_[:, :10], -9999, 20),
+    ],
+    ids=["a stuck pixel", "a hot column", "a blotch", "saturation", "no data"],
+)
+def test_outliers_do_not_crush_deep_images(train, tmp_path, dtype, place, value, files):
+    rng = np.random.default_rng(0)
+    for number in range(20):
+        pixels = rng.integers(300, 1000, (24, 24)).astype(dtype)
+        pixels[place] = value if number < files else pixels[place]
+        save(pixels, tmp_path / f"data/{'ab'[number % 2]}/{number}.tif")
+    assert train(tmp_path / "data").card.preprocess.levels == (0, 1023)

@@ -215,3 +215,12 @@ def test_other_families_take_every_trick_that_applies(train, trained, tmp_path, 
     run = train(data, recipe="bag-of-tricks", model=model, size=size, epochs=2, **options)
     assert (run.recipe.mixup, run.recipe.temperature, run.recipe.label_smoothing) == (0.2, 20, 0.1)
     assert all(math.isfinite(float(row["loss"])) for row in history(run))
+
+
+def test_a_short_run_from_a_trained_one_is_gentle_and_never_ends_worse(train, trained, capfd):
+    further = {"model": trained.path, "pretrained": None}
+    assert train(epochs=1, **further).recipe.lr == pytest.approx(train(epochs=10, **further).recipe.lr / 10, rel=0.1)
+    wrecked = train(epochs=0.5, lr=0.3, **further)
+    assert "Keeping the starting weights" in capfd.readouterr().err
+    assert same_weights(wrecked, trained)
+    assert wrecked.metrics["top1"] == trained.metrics["top1"]

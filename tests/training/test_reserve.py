@@ -20,6 +20,7 @@ def reserve(classes, files, validation=50_000, seconds_an_image=0.0, freeze=0):
         hardware=SimpleNamespace(team=ALONE),
         choices={"batch_size": 64, "freeze": freeze},
         planned=SimpleNamespace(cost=Cost(10, 0, [0, 9], [0, 0], [0, 0.9])),
+        images_to_compare=0,
         seconds_to_score_an_image=lambda: seconds_an_image,
     )
     return reserve_for_the_end(Deadline(time.monotonic(), 10), work, may_refuse=True).reserved

@@ -12,6 +12,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from pictures import QUICK, make_classes, same_weights, weights
@@ -211,12 +212,12 @@ def test_a_checkpoint_that_falls_on_a_bad_batch_comes_as_soon_as_the_run_is_well
     def spoilt(task, batch, step, rows):
         steps.append(step)
         if step == 18:
-            raise MemoryError
+            raise SystemError
         return loss(task, batch, step, rows) * (math.nan if step == 9 else 1)
 
     monkeypatch.setattr(time, "monotonic", lambda: len(steps))
     monkeypatch.setattr(Classify, "loss", spoilt)
-    with pytest.raises(MemoryError):
+    with pytest.raises(SystemError):
         trickbag.train(shapes, out=tmp_path, checkpoint_every=10, **LONG)
     assert read_checkpoint(tmp_path).facts["step"] == 13
 
@@ -239,13 +240,20 @@ def test_a_slow_restart_leaves_a_timed_run_half_of_its_rest(shapes, tmp_path, mo
     assert float(history(run)[-1]["lr"]) < 0.05 * run.recipe.lr
 
 
-def test_too_little_memory_makes_the_steps_smaller_and_keeps_the_batch(train, monkeypatch, capfd):
+def on_a_gpu():
+    raise torch.OutOfMemoryError
+
+
+@pytest.mark.parametrize(
+    "run_out", [on_a_gpu, lambda: torch.empty(2**58), lambda: np.empty(2**58)], ids=["cuda", "cpu", "numpy"]
+)
+def test_too_little_memory_makes_the_steps_smaller_and_keeps_the_batch(train, monkeypatch, capfd, run_out):
     options = {"model": "test_convnext", "size": 32, "optimizer": "sgd", "lr": 0.1, "dropout": 0.2}
     roomy, loss, most = train(precision="float32", **options), Classify.loss, 2
 
     def cramped(self, batch, step, rows):
         if len(batch[0]) > most and step > 1 and rows.stop == 8:  # After other parts have added their gradients.
-            raise torch.OutOfMemoryError
+            run_out()
         return loss(self, batch, step, rows)
 
     monkeypatch.setattr(Classify, "loss", cramped)

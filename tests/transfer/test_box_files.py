@@ -11,6 +11,7 @@ from trickbag import InputError
 from trickbag.data import limits
 from trickbag.data.dataset import training_classes
 from trickbag.data.layouts import read_index
+from trickbag.data.options import DataOptions
 
 CAT = ("cat", 2, 3, 12, 13)
 
@@ -20,7 +21,7 @@ def picture(path, shape=(20, 30)):
 
 
 def contents(root, task=None):
-    index = read_index(root, task)
+    index = read_index(root, DataOptions(task))
     return {(index.relative(s), s.split): [(box.label, *box.corners) for box in s.boxes] for s in index.samples}
 
 
@@ -30,8 +31,8 @@ def test_sloppy_voc_takes_its_size_from_the_image_and_drops_empty_boxes(tmp_path
     part = voc_object("head", 1, 1, 3, 3).replace("object>", "part>")
     objects = [
         voc_object(" person\n", 1.5, 2.25, 40, 10, extra=part),
-        ("person", 5, 5, 5, 9),
-        ("person", 35, 5, 45, 9),
+        voc_object("person", 5, 5, 5, 9),
+        voc_object("person", 35, 5, 45, 9),
         voc_object("cat", 9, 8, 4, 2, extra="<difficult>1</difficult>"),
     ]
     write_voc(tmp_path / "a.xml", objects, filename="other.jpg", shape=(0, 0))
@@ -183,7 +184,7 @@ def test_the_task_is_recognised_unless_the_layout_is_ambiguous(tmp_path, capfd):
     both = make_masks(tmp_path / "both", {"train": 2})
     assert read_index(both).task == "segment"
     with pytest.raises(InputError, match="segmentation data"):
-        read_index(both, "classify")
+        read_index(both, DataOptions("classify"))
     write_voc(both / "train/annotations/0.xml", [CAT])
     with pytest.raises(InputError, match="--task detect or --task segment"):
         read_index(both)
@@ -195,7 +196,7 @@ def test_the_task_is_recognised_unless_the_layout_is_ambiguous(tmp_path, capfd):
     assert read_index(classes).classes == ["blue", "red"]
     assert "--task detect" in capfd.readouterr().err
     with pytest.raises(InputError, match="has no masks"):
-        read_index(classes, "segment")
+        read_index(classes, DataOptions("segment"))
 
 
 @pytest.mark.parametrize("orientation", [2, 3, 4, 6])
@@ -226,10 +227,12 @@ def test_boxes_in_other_units_do_not_pass_in_silence(tmp_path, capfd):
         assert ("2 boxes reach far beyond" in capfd.readouterr().err) == is_noted
 
 
-def test_names_that_differ_only_in_case_are_pointed_out(tmp_path, capfd):
+def test_names_that_differ_only_in_case_are_classes_only_on_request(tmp_path, capfd):
     picture(tmp_path / "a.jpg")
     write_voc(tmp_path / "a.xml", [CAT, ("Cat", *CAT[1:])])
-    assert read_index(tmp_path).classes == ["Cat", "cat"]
+    with pytest.raises(InputError, match="'Cat' and 'cat'"):
+        read_index(tmp_path)
+    assert read_index(tmp_path, DataOptions("detect")).classes == ["Cat", "cat"]
     assert "look alike" in capfd.readouterr().err
 
 
@@ -263,7 +266,7 @@ def test_folders_with_boxes_are_classes_only_if_the_boxes_agree(tmp_path, form, 
         with pytest.raises(InputError, match="--task detect or --task classify"):
             read_index(tmp_path)
     assert contents(tmp_path, "detect") == {(name, None): [CAT] for name in boxes}
-    assert read_index(tmp_path, "classify").classes == list(folders)
+    assert read_index(tmp_path, DataOptions("classify")).classes == list(folders)
 
 
 UNREAD = {
@@ -292,7 +295,7 @@ def test_formats_without_a_reader_are_refused_by_name(tmp_path, image, labels, f
         write(tmp_path / (labels.format(folder) + suffix), text)
     write(tmp_path / "data.yaml", "names: [cat]")
     with pytest.raises(InputError, match=f"{form}.*COCO or Pascal VOC"):
-        read_index(tmp_path, task)
+        read_index(tmp_path, DataOptions(task))
 
 
 def test_other_files_of_labels_are_refused_but_captions_are_not(tmp_path):
@@ -302,7 +305,7 @@ def test_other_files_of_labels_are_refused_but_captions_are_not(tmp_path):
     write(tmp_path / "day/ann/a.jpg.json", '{"objects": []}')
     with pytest.raises(InputError, match=r"a\.jpg\.json holds labels in a format"):
         read_index(tmp_path)
-    assert read_index(tmp_path, "classify").classes == ["day", "night"]
+    assert read_index(tmp_path, DataOptions("classify")).classes == ["day", "night"]
 
 
 @pytest.mark.parametrize(("stated", "drawn_on"), [(2, 2), (0.5, 0.5), (2, 1), (0.5, 1)])
@@ -331,3 +334,49 @@ def test_frames_of_many_videos_find_their_own_images(tmp_path):
         picture(tmp_path / "train_images" / name)
     write(tmp_path / "annotations/train.json", json.dumps(coco(boxes, {"cat": 1})))
     assert contents(tmp_path) == {(f"train_images/{name}", "train"): own for name, own in boxes.items()}
+
+
+@pytest.mark.parametrize(
+    ("stated", "edges"),
+    [((1, 1, 30, 20), (0, 0, 30, 20)), ((0, 4, 9, 8), (0, 4, 9, 8)), ((2.5, 4, 9, 8), (2.5, 4, 9, 8))],
+)
+def test_voc_counts_pixels_from_1_unless_a_corner_shows_otherwise(tmp_path, stated, edges):
+    write_voc(picture(tmp_path / "a.jpg").with_suffix(".xml"), [voc_object("cat", *stated)])
+    assert contents(tmp_path) == {("a.jpg", None): [("cat", *edges)]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "corners"),
+    [
+        ({"attributes": {"rotation": 90.0}}, (13, 4, 17, 16)),
+        ({"attributes": {"rotation": "180", "occluded": True}}, (9, 8, 21, 12)),
+        ({"rotation": 315}, (15 - 32**0.5, 10 - 32**0.5, 15 + 32**0.5, 10 + 32**0.5)),
+        ({"bbox": [9, 8, 21, 12], "bbox_mode": 0, "angle": 0}, (9, 8, 21, 12)),
+    ],
+)
+def test_a_rotated_box_becomes_the_upright_one_around_it(tmp_path, fields, corners):
+    picture(tmp_path / "a.jpg")
+    write(tmp_path / "boxes.json", coco_with(**{"bbox": [9, 8, 12, 4]} | fields))
+    assert read_index(tmp_path).samples[0].boxes[0].corners == pytest.approx(corners)
+
+
+def test_cvats_rotation_is_read_from_voc_too(tmp_path):
+    turn = "<attributes><attribute><name>rotation</name><value>270.0</value></attribute></attributes>"
+    write_voc(picture(tmp_path / "a.jpg").with_suffix(".xml"), [voc_object("cat", 8.5, 8, 21.5, 12, extra=turn)])
+    assert contents(tmp_path) == {("a.jpg", None): [("cat", 13, 3.5, 17, 16.5)]}
+
+
+@pytest.mark.parametrize("fields", [{"angle": 0.5}, {"attributes": {"theta": 1}}, {"bbox_mode": 4}, "<robndbox/>"])
+def test_geometry_that_is_not_understood_is_refused(tmp_path, fields):
+    picture(tmp_path / "a.jpg")
+    if isinstance(fields, str):
+        write_voc(tmp_path / "a.xml", [voc_object(*CAT, extra=fields)])
+    else:
+        write(tmp_path / "boxes.json", coco_with(**fields))
+    with pytest.raises(InputError, match=r"are read|is read"):
+        read_index(tmp_path)
+
+
+def test_an_ignored_class_loses_its_boxes(tmp_path):
+    index = read_index(make_boxes(tmp_path, {"train": 2}), DataOptions(ignore=("Red",)))
+    assert (index.classes, [len(sample.boxes) for sample in index.samples]) == (["blue"], [1, 1])

@@ -6,8 +6,10 @@ import torch
 from torchvision.ops import roi_align
 
 from trickbag import create_model, expand, tricks
+from trickbag.models import matching
 from trickbag.models.anatomy import shrink_stem
 from trickbag.models.backbone import Backbone
+from trickbag.models.blueprint import Blueprint
 from trickbag.models.head import Head
 from trickbag.models.roi_pool import RoiPool
 
@@ -89,3 +91,30 @@ def test_winograd_computes_dilated_convolutions(rate):
         found = outputs()
     assert not torch.equal(found[0], outputs()[0])
     torch.testing.assert_close(found, outputs(), atol=1e-4, rtol=1e-4)
+
+
+def small_detector():
+    head = Head("detect", 16, (8,), anchor_sizes=((16, 32),), anchor_ratios=(1,), proposals=32, most_boxes=10)
+    return Blueprint("sprint16", (0.5,) * 3, (0.25,) * 3, head=head).build(1, (64, 64))
+
+
+def test_voting_does_not_put_two_boxes_on_one_object():
+    # NMS keeps the outer two, and the many between them pull both to the middle.
+    boxes = torch.tensor([[left, 0, left + 20.0, 20] for left in (10, 18, *[14] * 8)])
+    rows = small_detector().select(boxes[:, None], torch.tensor([0.9, 0.85, *[0.8] * 8])[:, None], (64, 64))
+    assert rows[:, 4].tolist() == pytest.approx([0.9] + [0] * 9)
+
+
+@pytest.mark.parametrize("count", [0, 1, 50])
+def test_matching_in_parts_equals_torchvisions(monkeypatch, count):
+    monkeypatch.setattr(matching, "PAIRS_AT_ONCE", 2000)
+    torch.manual_seed(0)
+    true, boxes = (
+        torch.cat([corners := torch.rand(n, 2) * 50, corners + 10 + torch.rand(n, 2) * 9], 1) for n in (count, 300)
+    )
+    rpn, roi_heads = (detector := small_detector()).rpn, detector.roi_heads
+    for part, method, arguments in (
+        (rpn, "assign_targets_to_anchors", ([boxes], [{"boxes": true}])),
+        (roi_heads, "assign_targets_to_proposals", ([boxes], [true], [torch.arange(count) + 1])),
+    ):
+        torch.testing.assert_close(getattr(part, method)(*arguments), getattr(type(part), method)(part, *arguments))

@@ -184,14 +184,14 @@ CHANGES = {
     **{"balance": 1, "epochs": 1, "batch_size": 6, "accumulate": 2, "optimizer": "sgd", "lr": 0.1, "momentum": 0.5},
     **{"schedule": "step", "warmup_epochs": 0.4, "weight_decay": 0.5, "bias_decay": True, "ema": False, "seed": 1},
     **{"dropout": 0.3, "stochastic_depth": 0.3, "flip": False, "alternate_flips": False, "crop": False, "shift": 0.2},
-    **{"crop_area": 0.9, "color_jitter": 0.0, "pca_noise": 0.1, "random_erasing": 0.9, "start_size": 0.5},
-    **{"label_smoothing": 0.1, "precision": "bfloat16", "head_lr": 0.1},
+    **{"crop_area": 0.9, "color_jitter": 0.2, "pca_noise": 0.1, "random_erasing": 0.9, "start_size": 0.5},
+    **{"label_smoothing": 0.1, "precision": "bfloat16", "head_lr": 0.1, "aux_head": False, "ignore": "red"},
 }
 REFUSALS = {
     **{"mixup": 0.2, "cutmix": 1, "teacher": "run", "temperature": 2, "fit_head": True, "trivial_augment": True},
     **{"whiten": True, "cache_features": True, "crop_fraction": 0.9, "resize": "crop", "val_fraction": 0.5},
     **{"shake_forward": "even", "shake_backward": "even", "shake_level": "batch", "zero_gamma": True, "freeze": 1},
-    **{"output_stride": 8, "model": "sprint24", "task": "detect"},
+    **{"output_stride": 8, "model": "sprint24", "task": "detect", "group_column": "patient"},
 }
 
 
@@ -239,3 +239,15 @@ def test_two_ranks_score_what_one_process_scores_of_their_model(boxes, tmp_path)
     result = json.loads(subprocess.check_output([*launch, *command], env=env, timeout=300))
     assert result["map50"] > 0
     assert trickbag.evaluate(Path(result["run"]), boxes)["map"] == pytest.approx(result["map"], abs=1e-3)
+
+
+def test_dropout_is_the_same_in_any_part_of_the_batch(train, masks, monkeypatch):
+    dropped, dropout = {1: [], 2: []}, trickbag.tricks.dropout
+    for parts, seen in dropped.items():
+        monkeypatch.setattr(
+            trickbag.tricks,
+            "dropout",
+            lambda x, p, rng, seen=seen: seen.append(dropout(x * 0 + 1, p, rng=rng)) or x * seen[-1],
+        )
+        train(masks, dropout=0.5, batch_size=4, accumulate=parts, epochs=0.3)
+    assert torch.equal(*(torch.cat(seen) > 0 for seen in dropped.values()))

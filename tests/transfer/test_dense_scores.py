@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -14,6 +15,7 @@ import trickbag
 from trickbag.data.preprocess import Preprocess
 from trickbag.runs.boxes import BoxInterpreter, Finding
 from trickbag.runs.card import Card
+from trickbag.runs.masks import MaskInterpreter
 
 BOXES = BoxInterpreter(Card(["a", "b", "c", "absent"], Preprocess((100, 100), "pad"), task="detect"))
 
@@ -40,7 +42,12 @@ def random_findings(count):
     for _ in range(count):
         corners = rng.uniform(0, 60, (boxes := rng.integers(6), 2))
         true = np.column_stack(
-            [corners, corners + rng.uniform(15, 40, (boxes, 2)), rng.random(boxes) > 0.2, rng.integers(3, size=boxes)]
+            [
+                corners,
+                corners + rng.uniform(15, 40, (boxes, 2)),
+                np.sign(rng.random(boxes) - 0.2),
+                rng.integers(3, size=boxes),
+            ]
         )
         found = true[rng.integers(boxes, size=2 * boxes)] if boxes else np.array([[1, 1, 9, 9, 0, 3.0]])
         found[:, :4] += rng.normal(0, 2, (len(found), 4))
@@ -53,7 +60,7 @@ def test_map_with_crowds_empty_images_and_an_absent_class_equals_pycocotools():
     findings = random_findings(40)
     found, true = (
         [
-            {"image_id": image, "category_id": int(row[5]), "bbox": sized(row), "score": row[4], "iscrowd": not row[4]}
+            {"image_id": image, "category_id": int(row[5]), "bbox": sized(row), "score": row[4], "iscrowd": row[4] < 0}
             for image, finding in enumerate(findings)
             for row in finding[side].tolist()
         ]
@@ -134,3 +141,25 @@ def test_masks_are_scored_at_their_own_size(segmenter, tmp_path):
     scores = trickbag.evaluate(segmenter, root)
     assert sum(row["pixels"] for row in scores["per_class"].values()) == 2 * 9 * 48 * 96
     assert scores["miou"] > 70
+
+
+def test_a_box_within_a_difficult_one_is_a_mistake_and_within_a_crowd_it_is_not():
+    found = np.array([[50, 50, 55, 55, 0.9, 0], [0, 0, 10, 10, 0.8, 0], [40, 40, 80, 80, 0.95, 0]])
+    for mark, expected in ((0, 50), (-1, 100)):
+        finding = Finding(found, np.array([[0, 0, 10, 10, 1, 0], [40, 40, 80, 80, mark, 0]], dtype=float))
+        assert (BOXES.scores([finding])["map"], BOXES.tally(finding)["extra"]) == (pytest.approx(expected), mark + 1)
+
+
+def test_crowded_images_are_scored_in_clusters_with_the_same_result(monkeypatch):
+    findings = random_findings(40)
+    whole = BOXES.scores(findings)
+    monkeypatch.setattr("trickbag.runs.boxes._PAIRS_AT_ONCE", 2)
+    assert BOXES.scores(findings) == whole
+
+
+def test_a_mask_is_the_greatest_of_the_enlarged_logits():
+    logits = np.random.default_rng(0).normal(size=(4, 4, 4)).astype(np.float32) * 5
+    logits[3] = logits[:3].max(0) - 0.1  # It wins in no cell, but between many.
+    interpreter = MaskInterpreter(Card(list("abcd"), Preprocess((16, 16), "squash"), task="segment"))
+    expected = torch.nn.functional.interpolate(torch.from_numpy(logits)[None], (50, 70), mode="bilinear")[0].argmax(0)
+    assert (interpreter.answer(logits, (50, 70)) == expected.numpy()).mean() > 0.999

@@ -1,18 +1,20 @@
 """Masks of numbers, palettes and colours."""
 
+import io
 import json
 import os
 
 import numpy as np
 import pytest
 from pictures import make_classes, save
-from PIL import Image
+from PIL import Image, ImageFilter
 from rectangles import save_turned, scene, with_palette, write
 
 from trickbag import InputError
 from trickbag.data.annotations import masks as masks_module
 from trickbag.data.annotations.pixels import class_map
 from trickbag.data.layouts import read_index
+from trickbag.data.options import DataOptions
 
 PATTERN = np.array([[0, 0, 1, 2], [0, 1, 1, 2]], np.uint8)
 PAINTS = np.array([(0, 0, 0), (200, 0, 0), (0, 0, 200)], np.uint8)
@@ -131,9 +133,88 @@ def test_a_bad_mask_or_legend_is_named(tmp_path):
         read_index(tmp_path)
 
 
-def test_blurred_masks_are_refused(tmp_path):
-    smoothed = np.zeros((100, 100), np.uint8)
-    smoothed[50], smoothed[51:] = np.arange(100), 255
+def disc():
+    return (np.hypot(*np.mgrid[-24:24, -24:24]) < 12).astype(np.uint8)
+
+
+def once_a_jpeg(mask):
+    mask.save(file := io.BytesIO(), "JPEG", quality=90)
+    return Image.open(file)
+
+
+BLURS = {
+    "enlarged": lambda mask: mask.resize((96, 96), Image.Resampling.BILINEAR),
+    "halved": lambda mask: mask.reduce(2),
+    "sharp filter": lambda mask: mask.resize((70, 70), Image.Resampling.LANCZOS),
+    "feathered": lambda mask: mask.filter(ImageFilter.GaussianBlur(1)),
+    "compressed": once_a_jpeg,
+}
+
+
+@pytest.mark.parametrize("blur", BLURS.values(), ids=BLURS)
+@pytest.mark.parametrize(
+    ("paint", "classes"), [(255, ["0", "255"]), (128, ["0", "128"]), ((200, 0, 0), ["#000000", "#c80000"])]
+)
+def test_two_tone_masks_stay_two_classes_however_they_were_blurred(tmp_path, blur, paint, classes):
+    found, (mask,) = read(lay_out(tmp_path, blur(Image.fromarray(np.multiply.outer(disc(), paint).astype(np.uint8)))))
+    assert len(found) == 2
+    assert found == classes or blur is once_a_jpeg  # JPEG may move a flat tone by a level.
+    assert np.mean(mask) == pytest.approx(disc().mean(), abs=0.01)
+
+
+def test_noise_near_black_and_white_means_what_the_list_says_of_those(tmp_path):
+    noise = np.random.default_rng(0).integers(4, size=(48, 48)) * (np.arange(48) % 5 == 0)
+    lay_out(tmp_path, np.where(disc(), 255 - noise, noise).astype(np.uint8))
+    write(tmp_path / "classes.json", '{"skin": 0, "mole": 255}')
+    assert read(tmp_path) == (["skin", "mole"], [disc().tolist()])
+
+
+@pytest.mark.parametrize(("outline", "inside", "classes"), [(128, 255, "0 128 255"), (1, 2, "0 1 2"), (255, 1, "0 1")])
+def test_a_thin_outline_is_no_blur(tmp_path, outline, inside, classes):
+    mask = np.where(disc(), inside, np.roll(disc(), 1, 0) * outline).astype(np.uint8)
+    assert read(lay_out(tmp_path, mask))[0] == classes.split()
+
+
+def test_masks_of_1_beside_masks_of_255_are_refused(tmp_path):
+    with pytest.raises(InputError, match="1 and others 255"):
+        read(lay_out(tmp_path, disc(), disc() * 255))
+
+
+@pytest.mark.parametrize(
+    ("image", "first", "second", "choice"),
+    [
+        ("images/1.tif", "mask/1_mask.gif", "1st_manual/1_manual1.gif", "1st_manual"),
+        (
+            "train/images/21_training.tif",
+            "train/mask/21_training_mask.gif",
+            "train/1st_manual/21_manual1.gif",
+            "1st_manual",
+        ),
+        ("images/1.jpg", "masks/car/1.png", "masks/road/1.png", "masks/road"),
+        ("images/1.jpg", "masks/1.png", "labels/1.png", "{}/labels"),
+        ("images/1.jpg", "masks/1.png", "expert B/1.png", "Expert B"),
+        ("scan (1).png", "scan (1)_mask.png", "scan (1)_lesion.png", "*_lesion.png"),
+    ],
+)
+def test_the_user_chooses_among_several_masks(tmp_path, image, first, second, choice):
+    wanted = photographed(tmp_path, image, second)
+    save(np.triu(np.full_like(wanted, 255, np.uint8)), tmp_path / first)
+    with pytest.raises(InputError, match=r"several masks.*--masks"):
+        read_index(tmp_path)
+    index = read_index(tmp_path, DataOptions(masks=choice.format(tmp_path)))
+    assert [class_map(sample, index.legend, index.classes).tolist() for sample in index.samples] == [wanted]
+    assert str(tmp_path) not in index.masks
+
+
+def test_an_ignored_class_is_not_trained_on_or_scored(tmp_path):
+    index = read_index(lay_out(tmp_path, PATTERN), DataOptions(ignore=("2",)))
+    assert class_map(index.samples[0], index.legend, index.classes).tolist() == [[0, 0, 1, 255], [0, 1, 1, 255]]
+    with pytest.raises(InputError, match="--ignore 11 cannot apply: the classes are 0, 1, 2"):
+        read_index(tmp_path, DataOptions(ignore=("11",)))
+
+
+def test_blurred_masks_of_more_tones_are_refused(tmp_path):
+    smoothed = Image.fromarray((disc() * 100 + np.roll(disc(), 20, 1) * 100).astype(np.uint8)).resize((90, 90))
     with pytest.raises(InputError, match="smoothing"):
         read_index(lay_out(tmp_path / "edges", smoothed))
     with pytest.raises(InputError, match="is a JPEG"):
@@ -164,7 +245,7 @@ def test_255_is_never_ignored_in_silence(tmp_path, capfd):
 
     models = read_index(lay_out(tmp_path / "0 and 1", PATTERN.clip(0, 1))).legend
     with pytest.raises(InputError, match="the model does not list: 255"):
-        read_index(lay_out(tmp_path / "0 and 255", PATTERN.clip(0, 1) * 255), "segment", models)
+        read_index(lay_out(tmp_path / "0 and 255", PATTERN.clip(0, 1) * 255), DataOptions("segment"), models)
 
 
 def test_a_list_of_numbers_is_refused_for_palettes_that_were_shuffled(tmp_path):
@@ -234,7 +315,7 @@ def test_a_classifier_is_not_trained_on_masks(tmp_path, image, mask):
     for name in ("benign", "malignant"):
         photographed(tmp_path / name, image, mask)
     assert read_index(tmp_path).task == "segment"
-    index = read_index(tmp_path, "classify")
+    index = read_index(tmp_path, DataOptions("classify"))
     assert [index.relative(sample) for sample in index.samples] == [f"benign/{image}", f"malignant/{image}"]
 
 
@@ -242,7 +323,7 @@ def test_a_folder_of_masks_among_classes_is_a_class_only_on_request(tmp_path):
     photographed(make_classes(tmp_path, {"blue": 2, "red": 2}), "red/a.png", "masks/a.png")
     with pytest.raises(InputError, match="masks would be a class"):
         read_index(tmp_path)
-    assert read_index(tmp_path, "classify").classes == ["blue", "masks", "red"]
+    assert read_index(tmp_path, DataOptions("classify")).classes == ["blue", "masks", "red"]
 
 
 def test_masks_are_decoded_again_only_when_one_changes(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from ..errors import InputError, explaining_lack_of_memory
 from ..hardware import find_hardware
 from ..recipe import TRICKS, Choices
 from ..recipe.options import PATHS, spell
-from ..training.inventory import weights_digest
+from ..runs.folder import weights_digest
 from ..training.job import make_work
 from ..training.source import DataSource
 from .comparison import Values

@@ -1,6 +1,7 @@
 """One study, from its questions to its folder."""
 
 import time
+from dataclasses import replace
 from itertools import islice, takewhile
 from pathlib import Path
 from statistics import fmean
@@ -37,10 +38,13 @@ class Study:
         self.design = design = team.from_leader(lambda: self._design(choices))
         if not all(team.gather((folder / DESIGN).exists())):
             raise InputError(f"The ranks take their runs from {folder}. Give an --out that every machine shares.")
-        self.source.near_copies = design.near_copies
         self.base = Arm(design.base, {}, 0, 0)
         self.workshop = Workshop(self.source, choices, design.base, design.data)
         self.runner = Runner(folder, self.source, design.data, choices.options)
+        if not design.near_copies:  # Release 0.1.0 began it, and its results show whether that saw any groups.
+            self.source.near_copies = False
+            if not any(result.groups for result in self.runner.all_results()) and self.runner.count():
+                self.source.index = replace(index, samples=[replace(each, group=None) for each in index.samples])
         # A study that is run again never drops seeds that it has.
         every = (design.base["seed"] + number for number in range(_FRESH_SEEDS_FROM))
         self.seeds = [*islice(every, questions.seeds), *takewhile(self._is_complete, every)]

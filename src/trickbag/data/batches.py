@@ -16,6 +16,7 @@ from .order import Order
 from .preprocess import LARGEST_ZOOM
 
 _SHARE_OF_GPU_MEMORY = 0.25
+_UNALTERED_SHARE = 0.3
 
 
 def zoom_for(recipe: Recipe) -> float:
@@ -40,25 +41,28 @@ class Batches:
         flips = tricks.random_flips(len(chosen), rng=stream(self.recipe.seed, "flip", step))
         return chosen, flips & self.recipe.flip
 
-    def targets(self, chosen: np.ndarray, flips: np.ndarray | None = None) -> Tensor:
-        """(N, K). With a mirror head and `flips`, (N, 2K): a mirrored image has its target in the second half."""
+    def targets(self, chosen: np.ndarray, is_altered: np.ndarray | None = None) -> Tensor:
+        """(N, K). With an auxiliary head (N, 2K): an image that `is_altered` has its target in the second half."""
         labels = self.upload(torch.from_numpy(self.labels[chosen]))
         targets = tricks.smooth_labels(labels, self.class_count, self.recipe.label_smoothing)
-        if flips is None or not self.recipe.mirror_head:
+        if is_altered is None or not self.recipe.aux_head:
             return targets
-        mirrored = self.upload(torch.from_numpy(flips))[:, None]
-        return torch.cat([targets * ~mirrored, targets * mirrored], dim=1)
+        altered = self.upload(torch.from_numpy(is_altered))[:, None]
+        return torch.cat([targets * ~altered, targets * altered], dim=1)
 
     def plain(self, chosen: np.ndarray, flips: np.ndarray) -> Tensor:
         """Images without augmentation, from 0 to 1."""
-        shapes = self.shapes[chosen]
-        boxes = _whole(shapes)
-        if zoom_for(self.recipe) > 1:  # The cache holds more than the frame.
-            sides = (shapes / self.recipe.size).min(1, keepdims=True) * self.recipe.size
-            boxes = np.hstack([(shapes - sides) / 2, sides])
         if self.resident is None:
             self.store.read_ahead(self.rows[chosen])
-        return self._cut(chosen, boxes, flips, self.recipe.size)
+        return self._cut(chosen, self._frames(chosen), flips, self.recipe.size)
+
+    def _frames(self, chosen: np.ndarray) -> np.ndarray:
+        """The box of each cached image that prediction sees."""
+        shapes = self.shapes[chosen]
+        if zoom_for(self.recipe) == 1 or self.recipe.resize != "crop":
+            return _whole(shapes)
+        sides = (shapes / self.recipe.size).min(1, keepdims=True) * self.recipe.size
+        return np.hstack([(shapes - sides) / 2, sides])
 
     def augmented(self, step: int, size: tuple[int, int], rows: slice = slice(None)) -> tuple[Tensor, Tensor]:
         """The step's images, from 0 to 1, and their targets.
@@ -73,12 +77,15 @@ class Batches:
             boxes = tricks.crop_boxes(self.shapes[chosen], recipe.crop_area, aspect=aspect, rng=rng("crop"))
         if recipe.shift:
             boxes = tricks.shift_boxes(boxes, recipe.shift, rng=rng("shift"))
-        if recipe.zoom_out:
-            boxes = tricks.zoom_out_boxes(boxes, recipe.zoom_out, rng=rng("zoom out"))
+        is_altered = flips
+        if recipe.aux_head and recipe.crop:  # Some images stay as they are, for the network's own head.
+            share = _UNALTERED_SHARE * (2 if recipe.flip else 1)
+            is_altered = flips | (rng("unaltered").random(len(chosen)) >= share)
+            boxes[~is_altered] = self._frames(chosen[~is_altered])
         needed, partners = self._with_partner(rows)
         part = len(chosen), needed
         images = self._cut(chosen[needed], boxes[needed], flips[needed], size)
-        targets = self.targets(chosen[needed], flips[needed])
+        targets = self.targets(chosen[needed], is_altered[needed])
         self._read_ahead(step, needed)
         images = self._repainted(images, step, part)
         if recipe.cutmix and (not recipe.mixup or rng("which mix").random() < 0.5):

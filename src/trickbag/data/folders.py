@@ -1,6 +1,7 @@
 """Reads labels and splits from the names of folders, or from the `metadata.csv` files in them."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
@@ -10,8 +11,9 @@ from ..console import note
 from ..errors import InputError, some_of
 from .folder_names import parsed, splits_among
 from .index import Sample, SplitName, loosely, nfc, split_named
+from .options import DataOptions
 from .scan import FORMAT_NAMES, Folder, stem_of
-from .table import TABLE_EXTENSIONS, NoHeader, listed_labels, read_table
+from .table import TABLE_EXTENSIONS, NoHeader, listed_labels, read_table, refuse_geometry
 
 METADATA = "metadata.csv"
 
@@ -20,9 +22,9 @@ _LIKELY_CLASSES = ("train", "valid")
 _NO_CLASS = re.compile(r"images|data|dataset|(fold|split|shard)[-_ ]?\d+", re.IGNORECASE)
 
 
-def read_folder(folder: Folder) -> list[Sample]:
+def read_folder(folder: Folder, options: DataOptions) -> list[Sample]:
     if metadata := _metadata_in(folder):
-        return _split_by_location(_read_metadata(metadata, folder), folder)
+        return _split_by_location(_read_metadata(metadata, folder, options), folder)
     if not folder.has_images():
         raise InputError(
             f"{folder.path} holds no images ({FORMAT_NAMES}). "
@@ -30,12 +32,12 @@ def read_folder(folder: Folder) -> list[Sample]:
         )
     if inner := _wrapped_by(folder):
         note(f"Reading the data in {inner.path}.")
-        return read_folder(inner)
+        return read_folder(inner, options)
     if splits := _split_folders(folder):
-        samples = [sample for split, inner in splits.items() for sample in _read_split(inner, split)]
+        samples = [sample for split, inner in splits.items() for sample in _read_split(inner, options, split)]
         _report_leftovers(folder, len(samples))
         return samples
-    return _read_classes(folder, None)
+    return _read_classes(folder, options, None)
 
 
 def _metadata_in(folder: Folder) -> Path | None:
@@ -107,17 +109,17 @@ def _without_doubling(folder: Folder) -> Folder:
     return folder.folders[0] if doubled and not _metadata_in(folder) else folder
 
 
-def _read_split(folder: Folder, split: SplitName) -> list[Sample]:
+def _read_split(folder: Folder, options: DataOptions, split: SplitName) -> list[Sample]:
     folder = _without_doubling(folder)
     if metadata := _metadata_in(folder):
-        return _read_metadata(metadata, folder, split)
+        return _read_metadata(metadata, folder, options, split)
     if split == "test" and not folder.image_folders():
         note(f"Left out {folder.path}: its images have no labels. `trickbag predict` can label them.")
         return []
-    return _read_classes(folder, split)
+    return _read_classes(folder, options, split)
 
 
-def _read_classes(folder: Folder, split: SplitName | None) -> list[Sample]:
+def _read_classes(folder: Folder, options: DataOptions, split: SplitName | None) -> list[Sample]:
     classes = folder.image_folders()
     names = [parsed(sub.name) for sub in classes]
     if not classes or (len(classes) == 1 and names[0].is_just_images):
@@ -128,9 +130,13 @@ def _read_classes(folder: Folder, split: SplitName | None) -> list[Sample]:
             "Classification needs one sub-folder per class."
         )
 
-    by_target: dict[str, Sample] = {}
     for sub in classes:
         _refuse_data_within(sub)
+    classes = _without_repeated_classes(classes)
+    if not options.task:
+        _refuse_variants(folder, classes)
+    by_target: dict[str, Sample] = {}
+    for sub in classes:
         label = nfc(sub.name)
         files = (zip(inner.images, inner.targets, strict=True) for inner in sub.walk())
         for path, target in chain.from_iterable(files):
@@ -146,6 +152,36 @@ def _read_classes(folder: Folder, split: SplitName | None) -> list[Sample]:
     if tables := [*_tables_in(folder), *filter(None, map(_metadata_in, classes))]:
         note(f"Taking the labels from the names of the folders, not from {some_of(tables, 3)}.")
     return list(by_target.values())
+
+
+def _inner_names(folder: Folder) -> set[str]:
+    """Of the sub-folders, if they hold most of its images."""
+    return set() if _looks_like_class(folder) else {loosely(sub.name) for sub in folder.image_folders()}
+
+
+def _without_repeated_classes(classes: list[Folder]) -> list[Folder]:
+    """augmented/cat/ and augmented/dog/ beside cat/ and dog/ do not make augmented a class."""
+    names = {loosely(sub.name) for sub in classes}
+    inner = {sub: _inner_names(sub) for sub in classes}
+    repeats = [
+        sub for sub, own in inner.items() if len(own & names) >= max(2, len(own) / 2) and loosely(sub.name) not in own
+    ]
+    if repeats:
+        note(f"Left out folders that hold the same classes again: {some_of([sub.path for sub in repeats])}.")
+    return [sub for sub in classes if sub not in repeats]
+
+
+def _refuse_variants(folder: Folder, classes: list[Folder]) -> None:
+    """color/cat/ and grayscale/cat/ look just like cat/indoor/ and dog/indoor/, so the user must tell."""
+    inner = {sub: _inner_names(sub) for sub in classes}
+    shared = {name for name, count in Counter(chain(*inner.values())).items() if count > 1 and not name.isdecimal()}
+    alike = [sub for sub, own in inner.items() if len(own & shared) >= max(2, len(own) / 2)]
+    if len(alike) > max(1, len(classes) / 2):
+        raise InputError(
+            f"The folders in {folder.path} ({_names(alike)}) each hold the same sub-folders "
+            f"({some_of(sorted(shared))}). If those are the classes, give one of the folders as the data, such as "
+            f"{alike[0].path}. If the outer folders are the classes, add --task classify."
+        )
 
 
 def _refuse_contradiction(table: Path, classes: list[Folder]) -> None:
@@ -197,9 +233,11 @@ def _report_leftovers(folder: Folder, labelled: int) -> None:
         note(f"Left out folders in {folder.path} that hold no images: {_names(empty)}.")
 
 
-def _read_metadata(metadata: Path, folder: Folder, split: SplitName | None = None) -> list[Sample]:
+def _read_metadata(
+    metadata: Path, folder: Folder, options: DataOptions, split: SplitName | None = None
+) -> list[Sample]:
     try:
-        samples = read_table(metadata, split)
+        samples = read_table(metadata, options, split)
     except NoHeader as error:
         if not folder.image_folders():
             raise
@@ -221,6 +259,8 @@ def _split_by_location(samples: list[Sample], folder: Folder) -> list[Sample]:
 
 
 def _no_labels(folder: Folder, tables_in: Folder) -> InputError:
+    for table in _tables_in(tables_in) + _tables_in(folder):
+        refuse_geometry(table)
     fix = "Put them in one sub-folder per class, or list them in a CSV with the columns path and label."
     return InputError(f"The images in {folder.path} have no labels. {fix}{_offer_table(tables_in)}")
 

@@ -44,9 +44,8 @@ class Sample:
         """What two images with the same labels have in common, wherever in the frame these lie."""
         return self.label
 
-    def may_copy(self, other: "Sample", is_mirrored: bool) -> bool:
-        """A mirror image with another label is a picture of its own, as a left arrow is beside a right one."""
-        return not is_mirrored or self.signature == other.signature
+    def may_copy(self, other: "Sample") -> bool:
+        return True
 
     def checksum_input(self, split: str) -> bytes:
         """It changes when the labels or the split do."""
@@ -61,6 +60,12 @@ class Index:
     classes: list[str]  # sorted, over all splits
     ignored: dict[str, int]  # files that are not images, counted by extension
     task: str = "classify"
+    scattered: tuple[Path, ...] = ()  # The folders of a CSV's images, if `root` holds much else.
+
+    @property
+    def folders(self) -> tuple[Path, ...]:
+        """What is never written to."""
+        return self.scattered or (self.root,)
 
     def relative(self, sample: Sample) -> str:
         """The sample's path within the data, the same on every system."""

@@ -3,11 +3,33 @@
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Generic, TypeVar
 
 import numpy as np
 
 # Images that must fall on one side, as (label, count) pairs.
 _Unit = tuple[tuple[str, int], ...]
+
+
+_Key = TypeVar("_Key", str, tuple[int, str])
+
+
+class DisjointSets(Generic[_Key]):
+    """Union-find. A set's root is its least member."""
+
+    def __init__(self) -> None:
+        self._parent: dict[_Key, _Key] = {}
+
+    def root(self, key: _Key) -> _Key:
+        while (above := self._parent.get(key, key)) != key:
+            self._parent[key] = self._parent.get(above, above)
+            key = self._parent[key]
+        return key
+
+    def join(self, one: _Key, other: _Key) -> None:
+        if one != other:
+            first, second = sorted((self.root(one), self.root(other)))
+            self._parent[second] = first
 
 
 def hold_out(
@@ -35,21 +57,13 @@ def unit_keys(digests: Sequence[bytes], groups: Sequence[str | None]) -> Iterabl
     """For each sample, a key shared by all that its digest and group link it to, and by no other."""
     if groups.count(None) == len(groups):
         return digests
-    parent: dict[str, str] = {}
-
-    def root(group: str) -> str:
-        while (above := parent.get(group, group)) != group:
-            parent[group] = parent.get(above, above)
-            group = parent[group]
-        return group
-
+    sets: DisjointSets[str] = DisjointSets()
     group_of: dict[bytes, str] = {}
     for digest, group in zip(digests, groups, strict=True):
-        if group is not None and (other := group_of.setdefault(digest, group)) != group:
-            first, second = sorted((root(group), root(other)))
-            parent[second] = first
+        if group is not None:
+            sets.join(group, group_of.setdefault(digest, group))
     # A group is ranked by a digest of its name, which stays the same when images join it.
-    key_of = {group: hashlib.sha256(ascii(root(group)).encode()).digest() for group in set(group_of.values())}
+    key_of = {group: hashlib.sha256(ascii(sets.root(group)).encode()).digest() for group in set(group_of.values())}
     return (key_of[group_of[digest]] if digest in group_of else digest for digest in digests)
 
 

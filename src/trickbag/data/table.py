@@ -3,6 +3,7 @@
 import re
 from array import array
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import repeat
 from operator import attrgetter
@@ -10,25 +11,35 @@ from pathlib import Path
 
 from ..console import note
 from ..errors import InputError, some_of
+from .columns import (
+    FALLBACK_LABEL_NAMES,
+    LABEL_NAMES,
+    PATH_NAMES,
+    columns_named,
+    geometry_columns,
+    is_error_value,
+    plain,
+)
 from .finder import FileFinder
+from .groups import group_columns
 from .index import Sample, SplitName, nfc, split_named
 from .limits import check_class_count
+from .options import DataOptions
 from .scan import IMAGE_EXTENSIONS, stem_of
 from .sheet import Sheet, read_sheet
 
 TABLE_EXTENSIONS = (".csv", ".tsv")
 
-# Header names without case, spaces or punctuation. An earlier name wins over a later one.
-_PATH_NAMES = (
-    *("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagefile", "imagefilename"),
-    *("fname", "image", "img", "imagename", "imgname", "photo", "picture", "imageid", "id", "name"),
-)
-_LABEL_NAMES = ("labelname", "classname", "categoryname", "label", "class", "category", "target")
-_FALLBACK_LABEL_NAMES = ("species", "breed", "tag", "labelid", "classid", "categoryid")
 _SPLIT_NAMES = ("split",)
 _FALLBACK_SPLIT_NAMES = ("set", "subset", "dataset", "partition")  # only where they hold split names
-_GROUP_NAMES = ("group", "groupid", "patientid", "patient", "subjectid", "videoid")
-
+_SPLIT_FLAG = re.compile(
+    r"(?:is|in|for|use|usefor)?(train|training|val|valid|validation|test|testing|holdout|heldout|eval)(?:set|split|image|img|flag|data)?"
+)
+_YES_OR_NO = dict.fromkeys(("1", "1.0", "true", "t", "yes", "y", "x", "wahr", "vrai"), True) | dict.fromkeys(
+    ("0", "0.0", "false", "f", "no", "n", "", "falsch", "faux"), False
+)
+_NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?(?: ?(?:%|[a-zµ°]{1,3}))?", re.IGNORECASE)
+_MOST_SPELLINGS = 50  # A column with more values is no split.
 _ONE_LABEL = "Multi-label data is not supported"
 
 
@@ -36,20 +47,23 @@ class NoHeader(InputError):
     """The file has no row that names a path column and a label column."""
 
 
-def read_table(path: Path, folder_split: SplitName | None = None) -> list[Sample]:
+def read_table(path: Path, options: DataOptions, folder_split: SplitName | None = None) -> list[Sample]:
     """The samples that the file lists. `folder_split` is the split of the folder that it lies in."""
     sheet = read_sheet(path, _is_header)
+    if not options.task or sheet is None:
+        refuse_geometry(path, sheet)
     if sheet is None:
         raise NoHeader(
             f"{path} has no header that names a path column and a label column. Start it with the line "
             '"path,label" (split and group are optional), using commas, semicolons or tabs.'
         )
-    path_at, label_at = _only_column(sheet, _PATH_NAMES), _label_column(sheet)
+    path_at, label_at = _only_column(sheet, PATH_NAMES), _label_column(sheet)
     assert path_at is not None  # or this would not be the header
-    split_at = _split_column(sheet, label_at)
-    group_at = _only_column(sheet, _GROUP_NAMES)
-    _report_unused(sheet, {path_at, label_at, split_at, group_at})
-    labels = {cell: nfc(cell) for cell in set(sheet.columns[label_at])}
+    split_at, split_cells = _split_column(sheet, label_at, folder_split)
+    _report_unused(sheet, {path_at, label_at, split_at, *group_columns(sheet.header.cells, options.group_column)})
+    labels = {cell: "" if is_error_value(cell) else nfc(cell) for cell in set(sheet.columns[label_at])}
+    if not options.task:
+        _refuse_measurements(sheet, label_at, {*labels.values()} - {""})
     check_class_count(len({*labels.values()} - {""}), path)
     _refuse_odd_labels(sheet, label_at)
 
@@ -59,18 +73,22 @@ def read_table(path: Path, folder_split: SplitName | None = None) -> list[Sample
     first_lines = array("q")  # In the order of `first_seen`.
     splits: dict[str | None, SplitName | None] = {None: folder_split}
     unlabelled_tests = 0
-    chosen = (repeat(None) if at is None else sheet.columns[at] for at in (split_at, group_at))
-    rows = zip(sheet.lines, sheet.columns[path_at], map(labels.get, sheet.columns[label_at]), *chosen, strict=False)
-    for line, listed, label, split_name, group in rows:
+    unlabelled: dict[int, str] = {}
+    for line, listed, cell, split_name in zip(
+        sheet.lines, sheet.columns[path_at], sheet.columns[label_at], split_cells, strict=False
+    ):
+        label = labels[cell]
         if split_name not in splits:
-            splits[split_name] = _split_of(sheet, line, split_name, folder_split)
+            splits[split_name] = _split_of(sheet, line, split_name or "", folder_split)
         split = splits[split_name]
         if not label and split == "test":
             unlabelled_tests += 1
             continue
-        if not listed or not label:
-            missing = "label" if listed else "path"
-            raise sheet.error(line, f"the {missing} is empty. Fill it in, or delete the row.")
+        if not listed:
+            raise sheet.error(line, "the path is empty. Fill it in, or delete the row.")
+        if not label:
+            unlabelled[line] = cell
+            continue
         file = files.find(listed)
         if file is None:
             raise sheet.error(
@@ -78,14 +96,19 @@ def read_table(path: Path, folder_split: SplitName | None = None) -> list[Sample
                 f"there is no file {listed!r}. Paths are relative to {path.parent}; "
                 "correct the path, or delete the row.",
             )
-        sample = Sample(file, label, split, nfc(group) if group else None)
+        sample = Sample(file, label, split)
         if (first := first_seen.setdefault(file, sample)) is sample:
             first_lines.append(line)
-        elif (sample.label, sample.group) != (first.label, first.group):
+        elif sample.label != first.label:
             raise _contradiction(sheet, line, sample, first_lines[list(first_seen).index(file)], first)
         elif sample != first:
             in_a_second_split.add(sample)
 
+    if unlabelled:
+        (line, cell), *others = unlabelled.items()
+        found = f"{cell}, a spreadsheet's error value" if cell else "empty"
+        more = f" The same goes for line {some_of([other for other, _ in others], 20)}." if others else ""
+        raise sheet.error(line, f"the label is {found}. Fill it in, or delete the row.{more}")
     samples = [*first_seen.values(), *in_a_second_split]
     if unlabelled_tests:
         note(f"Left out the test rows of {path} that have no label: {unlabelled_tests:,}.")
@@ -101,34 +124,27 @@ def listed_labels(path: Path) -> dict[str, str]:
     with suppress(InputError):
         if sheet := read_sheet(path, _is_header):
             header = sheet.header.cells
-            stems = list(map(stem_of, sheet.columns[_columns(header, _PATH_NAMES)[0]]))
+            stems = list(map(stem_of, sheet.columns[columns_named(header, PATH_NAMES)[0]]))
             counts, labels = Counter(stems), sheet.columns[_label_columns(header)[0]]
             return {stem: label for stem, label in zip(stems, labels, strict=True) if label and counts[stem] == 1}
     return {}
 
 
-def _columns(header: list[str], names: tuple[str, ...]) -> list[int]:
-    """The columns that have one of `names`, maybe in the plural or numbered, best name first."""
-    plain = [re.sub(r"[\W_]", "", cell.casefold()) for cell in header]
-    patterns = [rf"{name.removesuffix('y')}(y|ies)" if name.endswith("y") else f"{name}(e?s)?" for name in names]
-    return [at for pattern in patterns for at, cell in enumerate(plain) if re.fullmatch(rf"{pattern}\d*", cell)]
-
-
 def _only_column(sheet: Sheet, names: tuple[str, ...]) -> int | None:
     """The column with the best of `names`, if any."""
     line, header = sheet.header
-    best = next(iter(_columns(header, names)), None)
+    best = next(iter(columns_named(header, names)), None)
     if best is not None and header.count(header[best]) > 1:
         raise sheet.error(line, f"the column {header[best]!r} occurs twice. Remove or rename one.")
     return best
 
 
 def _label_columns(header: list[str]) -> list[int]:
-    return _columns(header, _LABEL_NAMES) or _columns(header, _FALLBACK_LABEL_NAMES)[:1]
+    return columns_named(header, LABEL_NAMES) or columns_named(header, FALLBACK_LABEL_NAMES)[:1]
 
 
 def _is_header(cells: list[str]) -> bool:
-    return bool(_columns(cells, _PATH_NAMES) and _label_columns(cells))
+    return bool(columns_named(cells, PATH_NAMES) and _label_columns(cells))
 
 
 def _label_column(sheet: Sheet) -> int:
@@ -162,21 +178,83 @@ def _several_label_columns(sheet: Sheet, line: int, first: int, second: int) -> 
     )
 
 
-def _split_column(sheet: Sheet, label_at: int) -> int | None:
+def _split_column(
+    sheet: Sheet, label_at: int, folder_split: SplitName | None
+) -> tuple[int | None, Iterable[str | None]]:
+    """The column that says which rows are held out, whatever its name, and each row's split."""
+    header = sheet.header.cells
     at = _only_column(sheet, _SPLIT_NAMES)
     if at is not None and any(sheet.columns[at]):
-        return at
-    for at in _columns(sheet.header.cells, _FALLBACK_SPLIT_NAMES):
-        if any(map(split_named, set(sheet.columns[at]))):
-            return at
-    for at, column in enumerate(sheet.columns):  # Whatever its name: "phase", "Usage".
-        if at != label_at and all(map(split_named, column)) and len(set(map(split_named, set(column)))) > 1:
-            return at
-    return None
+        return at, sheet.columns[at]
+    for at in columns_named(header, _FALLBACK_SPLIT_NAMES):
+        if any(map(_split_in, set(sheet.columns[at]))):
+            return at, sheet.columns[at]
+    others = {at: Counter(column) for at, column in enumerate(sheet.columns) if at != label_at}
+    for at, counts in others.items():  # "phase", "Usage"
+        if len(counts) > _MOST_SPELLINGS:
+            continue
+        named = {cell: split for cell in counts if (split := _split_in(cell))}
+        is_split = len(set(named.values())) > 1 and ("train" in named.values() or len(named) == len(counts))
+        if is_split and 2 * sum(map(counts.__getitem__, named)) > counts.total():
+            return at, sheet.columns[at]
+    flags = {  # fastai's is_valid, CUB's is_training_image
+        at: split
+        for at, counts in others.items()
+        if (match := _SPLIT_FLAG.fullmatch(plain(header[at]))) and (split := _split_in(match[1]))
+        if {_YES_OR_NO.get(cell.casefold()) for cell in counts} == {True, False}
+    }
+    if not flags or folder_split:
+        return None, repeat(None)
+    otherwise = "val" if "train" in flags.values() else "train"
+    rows = zip(*(sheet.columns[at] for at in flags), strict=True)
+    splits = [
+        next((split for split, cell in zip(flags.values(), row, strict=True) if _YES_OR_NO[cell.casefold()]), otherwise)
+        for row in rows
+    ]
+    if "train" not in flags.values() and splits.count("val") > len(splits) / 2:
+        raise sheet.error(
+            sheet.header.line,
+            f"the column {header[next(iter(flags))]!r} would hold out most rows. If it is the split, write it as a "
+            "column named split, with train and val; if it is not, rename it.",
+        )
+    return next(iter(flags)), splits
+
+
+def _split_in(cell: str) -> SplitName | None:
+    """A table's words for a split are freer than a folder's, which could be a class."""
+    word = re.sub(r"^(public|private)|(set|data|split)$", "", plain(cell))
+    return "val" if word in ("holdout", "heldout", "eval", "evaluation") else split_named(word)
+
+
+def refuse_geometry(path: Path, sheet: Sheet | None = None) -> None:
+    other_way = " To classify whole images by its labels, add --task classify." if sheet else ""
+    with suppress(InputError):
+        sheet = sheet or read_sheet(
+            path, lambda cells: bool(columns_named(cells, PATH_NAMES) and geometry_columns(cells))
+        )
+    if sheet and (found := geometry_columns(sheet.header.cells)):
+        raise InputError(
+            f"{path} is a table of boxes or outlines ({some_of(found)}), and detection and segmentation do not read "
+            f"tables yet. Export boxes as COCO or Pascal VOC, and outlines as PNG masks.{other_way}"
+        )
+
+
+def _refuse_measurements(sheet: Sheet, label_at: int, labels: set[str]) -> None:
+    """Whole numbers are classes. A few words among measurements, such as NA, change nothing."""
+    numbers = [match for label in sorted(labels) if (match := _NUMBER.fullmatch(label))]
+    fractions = [
+        match[0] for match in numbers if (match[2] or "").strip(".,0") or match[1][0] in ".," or "-" in (match[3] or "")
+    ]
+    if fractions and len(numbers) > len(labels) / 2:
+        raise InputError(
+            f"The column {sheet.header.cells[label_at]!r} of {sheet.path} holds numbers such as "
+            f"{some_of(fractions[:3])}. That is regression, which is not supported yet. "
+            "If they are names of classes, add --task classify."
+        )
 
 
 def _split_of(sheet: Sheet, line: int, value: str, folder_split: SplitName | None) -> SplitName:
-    split = split_named(value)
+    split = _split_in(value)
     if split is None:
         raise sheet.error(line, f"the split is {repr(value) if value else 'empty'}. Use train, val or test.")
     if folder_split not in (None, split):
@@ -218,10 +296,8 @@ def _refuse_odd_labels(sheet: Sheet, label_at: int) -> None:
 
 
 def _contradiction(sheet: Sheet, line: int, sample: Sample, first_line: int, first: Sample) -> InputError:
-    if sample.label != first.label:
-        return sheet.error(
-            line,
-            f"{sample.path} has the label {sample.label!r}, but {first.label!r} on line {first_line}. "
-            f"{_ONE_LABEL}: keep one of the rows.",
-        )
-    return sheet.error(line, f"{sample.path} is in another group on line {first_line}. Keep one of the rows.")
+    return sheet.error(
+        line,
+        f"{sample.path} has the label {sample.label!r}, but {first.label!r} on line {first_line}. "
+        f"{_ONE_LABEL}: keep one of the rows.",
+    )

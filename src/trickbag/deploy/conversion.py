@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..models.blueprint import Normalize
+from ..runs.folder import weights_digest
 from ..runs.run import Run
 from .detector_graph import FixedDetector
-from .runtime import CARD_KEY, INPUT, SEEN_KEY
+from .runtime import CARD_KEY, INPUT, RUN_KEY
 
 _OPSET = 18
 _OUTPUTS = {
@@ -66,7 +67,7 @@ def to_onnx(run: Run) -> onnx.ModelProto:
     model = program.model_proto
     _strip_notes(model)
     card = run.card.to_json() | {"form": "fused", "network": run.blueprint.name}
-    onnx.helper.set_model_props(model, {CARD_KEY: json.dumps(card), SEEN_KEY: json.dumps(run.seen.to_json())})
+    onnx.helper.set_model_props(model, {CARD_KEY: json.dumps(card), RUN_KEY: weights_digest(run.path).hex()})
     model.doc_string = (
         f"{INPUT}: upright RGB from 0 to 1, resized as the metadata's '{CARD_KEY}' entry says. {output}: {meaning}."
     )

@@ -1,28 +1,37 @@
 """Fuse a run, write it as ONNX, and score the written file before it gets its name."""
 
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
 from ..console import note
 from ..errors import InputError
-from ..runs.folder import replacing
+from ..runs.claim import refuse_writing_into
+from ..runs.folder import partial_files, replacing, weights_digest
+from ..runs.locations import remember
 from ..runs.run import Run
 from .conversion import refuse_too_large, to_onnx
 from .int8 import int8_attempts
-from .run_data import COMPARED_IMAGES, RunData
-from .runtime import OnnxModel
+from .run_data import COMPARED_IMAGES, RunData, Scored
+from .runtime import OnnxModel, with_checksum
 
 _MOST_POINTS_LOST = 1.0
+_LEAST_AGREEMENT, _LEAST_BALANCED_AGREEMENT = 97.0, 95.0
 _FLOAT_TOLERANCE = 1e-2
-# Of a large validation set, a sample shows a collapse. Its noise is well below the extra point.
+# Of a large validation set, a sample shows a collapse. Its noise is well below the doubled limits.
 _SCREENING_IMAGES = 2000
-_POINTS_LOST_IN_A_COLLAPSE = 2.0
+
+
+class _Export(NamedTuple):
+    content: bytes
+    result: dict[str, Any]
+    source: dict[str, Any]  # The run's own scores.
 
 
 def export_run(run: Run, target: Path, int8: bool, moved_to: str | os.PathLike[str] | None) -> dict[str, Any]:
@@ -30,58 +39,71 @@ def export_run(run: Run, target: Path, int8: bool, moved_to: str | os.PathLike[s
         raise InputError("--int8 cannot apply: a detector's boxes need more than 256 steps. Export without it.")
     refuse_too_large(run)
     data = RunData(run, moved_to)
-    with _making_parents(target), replacing(target) as file:
-        file.touch()  # A folder that cannot be written is better found now.
-        note("Fusing and converting.")
-        model = to_onnx(run)
-        result, source = (_write_int8 if int8 else _write_float)(model, file, run, data)
+    if not target.resolve().is_relative_to(run.path.resolve()):
+        refuse_writing_into([*run.data_folders, *(data.folders if moved_to else ())], target)
+    with _making_parents(target):
+        tempfile.TemporaryFile(dir=target.parent).close()  # A folder that cannot be written is better found now.
+    note("Fusing and converting.")
+    content, result, source = (_as_int8 if int8 else _as_float)(to_onnx(run), target, run, data)
+    # The checks ran in memory, so a kill can leave a partial file only in this moment. The next export removes it.
+    with _making_parents(target):
+        for left_by_a_kill in partial_files(target.parent, [target.name]):
+            left_by_a_kill.unlink()
+        with replacing(target) as file:
+            file.write_bytes(content)
+    remember(weights_digest(run.path).hex(), run.path)
     sources = {f"{name}_source": source[name] for name in (data.metric, "map50") if name in source}
-    return result | sources | {"path": str(target), "bytes": target.stat().st_size}
+    return result | sources | {"path": str(target), "bytes": len(content)}
 
 
-def _write_float(model: onnx.ModelProto, file: Path, run: Run, data: RunData) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The file's scores and the run's."""
-    onnx.save(model, file)
-    recorded = data.recorded_scores()
-    first_images = data.val.where(np.arange(len(data.val)) < COMPARED_IMAGES)
-    source, expected = data.score(run, first_images if recorded else data.val)
-    source = recorded or source
-    result, found = data.score(OnnxModel(file), data.val)
-    is_close = np.abs(found - expected).max() <= _FLOAT_TOLERANCE * max(1, np.abs(expected).max())
+def _as_float(model: onnx.ModelProto, target: Path, run: Run, data: RunData) -> _Export:
+    content, recorded = with_checksum(model), data.recorded_scores()
+    source = data.score(run, data.val.where(np.arange(len(data.val)) < COMPARED_IMAGES) if recorded else data.val)
+    found = data.score(OnnxModel(target, content=content), data.val)
+    expected = source.first_outputs
+    is_close = np.abs(found.first_outputs - expected).max() <= _FLOAT_TOLERANCE * max(1, np.abs(expected).max())
     if run.card.task == "detect":  # Of its outputs, only the scores were compared.
-        is_close &= _loses_at_most(_MOST_POINTS_LOST, source[data.metric], result[data.metric])
+        is_close &= source.scores[data.metric] - found.scores[data.metric] <= _MOST_POINTS_LOST
     if not is_close:
         raise InputError(f"ONNX Runtime does not reproduce {run.blueprint.name}'s outputs, so nothing was written.")
-    return result, source
+    return _Export(content, found.scores | {"agreement": found.agreement_with(source)[0]}, recorded or source.scores)
 
 
-def _write_int8(model: onnx.ModelProto, file: Path, run: Run, data: RunData) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The scores of the first version that loses little enough, and the run's."""
-    metric, source = data.metric, data.recorded_scores() or data.score(run, data.val).scores
-    trials = [(data.val, source[metric], _MOST_POINTS_LOST)]
+def _as_int8(model: onnx.ModelProto, target: Path, run: Run, data: RunData) -> _Export:
+    """The first version that loses little enough, and changes few enough answers."""
+    source = data.score(run, data.val)
+    trials = [(data.val, source, 1)]
     if len(data.val) > 5 * _SCREENING_IMAGES:
         sample = data.some_val(_SCREENING_IMAGES)
-        trials.insert(0, (sample, data.score(run, sample).scores[metric], _POINTS_LOST_IN_A_COLLAPSE))
-    best = 0.0
+        trials.insert(0, (sample, data.score(run, sample), 2))
     for attempt, float_layers in int8_attempts(model, data.training_views):
-        onnx.save(attempt, file)
-        written = OnnxModel(file)
-        for images, wanted, allowed in trials:
-            result = data.score(written, images).scores
-            if not _loses_at_most(allowed, wanted, result[metric]):
+        content = with_checksum(attempt)
+        written = OnnxModel(target, content=content)
+        for images, wanted, tolerance in trials:
+            found = data.score(written, images)
+            if fault := _shortfall(found, wanted, data.metric, tolerance):
                 break
         else:
-            return result | {"float_layers": float_layers}, source
-        best = max(best, result[metric])
-        note(f"With {float_layers} layers in float, int8 scores {result[metric]:.2f}% of {wanted:.2f}%.")
+            facts = {"float_layers": float_layers, "agreement": found.agreement_with(source)[0]}
+            return _Export(content, found.scores | facts, source.scores)
+        note(f"With {float_layers} layers in float, {fault}.")
     raise InputError(
-        f"In int8 this model falls from {source[metric]:.2f}% to {best:.2f}% at best, so nothing was "
-        "written. Export without --int8, or train a network that survives it, such as a ResNet."
+        f"In int8, even with {float_layers} layers in float, {fault}, so nothing was written. "
+        "Export without --int8, or train a network that survives it, such as a ResNet."
     )
 
 
-def _loses_at_most(points: float, before: float, after: float) -> bool:
-    return before - after <= points + 1e-9
+def _shortfall(found: Scored, wanted: Scored, metric: str, tolerance: float) -> str | None:
+    """Wrong answers that turn right can hide right ones that turn wrong, and a common class can hide a rare one."""
+    for name in (metric, "balanced_accuracy"):
+        if name in found.scores and wanted.scores[name] - found.scores[name] > tolerance * _MOST_POINTS_LOST + 1e-9:
+            return f"{name} falls from {wanted.scores[name]:.2f}% to {found.scores[name]:.2f}%"
+    overall, balanced = found.agreement_with(wanted)
+    if 100 - overall > tolerance * (100 - _LEAST_AGREEMENT):
+        return f"{100 - overall:.1f}% of the answers change"
+    if 100 - balanced > tolerance * (100 - _LEAST_BALANCED_AGREEMENT):
+        return f"{100 - balanced:.1f}% of an average class's answers change"
+    return None
 
 
 @contextmanager

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..data.dataset import Split, read_split, report_unreadable
-from ..data.index import Index, Sample
+from ..data.index import Index, Sample, evenly_spaced
 from ..data.layouts import read_index
 from ..errors import InputError
 from ..randomness import stream
+from ..runs.boxes import LEAST_SCORE
 from ..runs.evaluation import refuse_unknown_classes
 from ..runs.folder import METRICS, WEIGHTS
 from ..runs.judges import judge_for
@@ -23,6 +24,15 @@ COMPARED_IMAGES = 32
 class Scored(NamedTuple):
     scores: dict[str, Any]
     first_outputs: np.ndarray  # Of boxes only the mean score, as near ties may change places.
+    answers: list[
+        np.ndarray
+    ]  # For each image, the class of the image, of each cell of its mask, or of each row of boxes.
+
+    def agreement_with(self, other: "Scored") -> tuple[float, float]:
+        """The percentage of `other`'s answers that these repeat, and its mean over the classes."""
+        ours, theirs = np.concatenate(self.answers[: len(other.answers)]), np.concatenate(other.answers)
+        counts, equal = np.bincount(theirs), np.bincount(theirs, ours == theirs)
+        return 100 * float(equal.sum() / counts.sum()), 100 * float((equal[counts > 0] / counts[counts > 0]).mean())
 
 
 class RunData:
@@ -30,9 +40,10 @@ class RunData:
         """Boxes and masks are read again. A classifier's labels are in the run folder."""
         self._run, root = run, Path(run.split["root"])
         if moved_to or (run.card.task != "classify" and root.is_dir()):
-            self._index = read_index(moved_to or root, run.card.task, run.card.legend)
+            self._index = read_index(moved_to or root, run.card.data_options, run.card.legend)
         else:
             self._index = Index(root, root.name, [], run.classes, {})
+        self.folders = self._index.folders
         self.val = self._read("val", list(run.split["val"]))
         self._judge = judge_for(run.card, self._index)
         self.metric = self._judge.metric
@@ -43,17 +54,21 @@ class RunData:
         return np.stack(list(self._read("train", chosen).views()))
 
     def some_val(self, at_most: int) -> Split:
-        return self.val.where(stream(0, "screening").permutation(len(self.val)) < at_most)
+        """Of each class its share, so that a collapse onto one class cannot pass."""
+        by_class = np.argsort([sample.label for sample in self.val.samples], kind="stable")
+        return self.val.where(np.isin(np.arange(len(self.val)), evenly_spaced(by_class.tolist(), at_most)))
 
     def score(self, model: Predictor, images: Split) -> Scored:
         title = "Scoring the run" if model is self._run else "Scoring the file"
         findings: list[Any] = []
         first: list[Any] = []
+        answers = []
         for output, sample in zip(model.outputs(images.views(), len(images), title), images.samples, strict=True):
             findings.append(self._judge.finding(output, sample))
+            answers.append(_classes_in(output, model.card.task))
             if len(first) < COMPARED_IMAGES:
                 first.append(output[:, 4].mean() if model.card.task == "detect" else output)
-        return Scored(self._judge.scores(findings), np.array(first))
+        return Scored(self._judge.scores(findings), np.array(first), answers)
 
     def recorded_scores(self) -> dict[str, Any] | None:
         """The scores from the end of training, unless the weights, the pictures or the labels may have changed."""
@@ -81,3 +96,9 @@ class RunData:
             )
         report_unreadable(list(found.store.unreadable.values()))
         return found
+
+
+def _classes_in(output: np.ndarray, task: str) -> np.ndarray:
+    if task == "detect":  # A row without a sure box counts as a class of its own.
+        return np.sort(((output[:, 5] + 1) * (output[:, 4] >= LEAST_SCORE)).astype(np.int32))
+    return output.argmax(0).ravel().astype(np.min_scalar_type(len(output)))

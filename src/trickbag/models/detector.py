@@ -1,6 +1,7 @@
 """torchvision's Faster R-CNN on any backbone, for batches that are already resized and normalised."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
 from torchvision.models.detection.image_list import ImageList
 from torchvision.ops import box_iou, clip_boxes_to_image, nms
 
+from .matching import PAIRS_AT_ONCE, assign_to_anchors, assign_to_proposals
 from .pyramid import Pyramid
 from .roi_pool import RoiPool
 
@@ -67,6 +69,8 @@ class Detector(FasterRCNN):
         )
         del self.transform
         self.roi_heads.box_roi_pool = RoiPool(strides, _ROI_SIDE)
+        self.rpn.assign_targets_to_anchors = partial(assign_to_anchors, self.rpn.proposal_matcher)
+        self.roi_heads.assign_targets_to_proposals = partial(assign_to_proposals, self.roi_heads.proposal_matcher)
         self.multiple, self.most_boxes = strides[-1], most_boxes
 
     def get_classifier(self) -> list[nn.Module]:
@@ -95,17 +99,23 @@ class Detector(FasterRCNN):
         return boxes[:, 4:].unflatten(1, (-1, 4)), logits.softmax(1)[:, 1:]
 
     def select(self, boxes: Tensor, scores: Tensor, size: tuple[int, int]) -> Tensor:
-        """One image's rows. The boxes that suppression removes vote on where the one that stays lies."""
+        """One image's rows. Box voting: each box that NMS keeps moves to the score-weighted mean of its overlaps."""
         class_count, heads = scores.shape[1], self.roi_heads
         boxes, scores = F.pad(boxes.flatten(0, 1), (0, 0, 0, 1)), F.pad(scores.flatten(), (0, 1))  # Never empty.
         scores, best = scores.topk(min(len(scores), _CANDIDATES_A_BOX * self.most_boxes))
         boxes, classes = clip_boxes_to_image(boxes[best], size), best % class_count
         scores = scores * (scores > heads.score_thresh)
         kept, is_real = suppress(boxes, scores, classes, heads.nms_thresh, self.most_boxes)
-        agrees = (box_iou(boxes[kept], boxes) > heads.nms_thresh) & (classes[kept, None] == classes)
-        votes = agrees * scores
-        voted = votes @ boxes / votes.sum(1, keepdim=True).clamp(min=heads.score_thresh)
-        return torch.cat([voted, scores[kept, None], classes[kept, None].to(boxes)], dim=1) * is_real[:, None]
+
+        def vote(some: Tensor) -> Tensor:
+            votes = ((box_iou(boxes[some], boxes) > heads.nms_thresh) & (classes[some, None] == classes)) * scores
+            return votes @ boxes / votes.sum(1, keepdim=True).clamp(min=heads.score_thresh)
+
+        voted = torch.cat(list(map(vote, kept.split(max(1, PAIRS_AT_ONCE // len(boxes))))))
+        rows = torch.cat([voted, scores[kept, None], classes[kept, None].to(boxes)], dim=1) * is_real[:, None]
+        # Voting can pull two boxes onto one object, so they pass through NMS once more.
+        kept, is_real = suppress(rows[:, :4], rows[:, 4], rows[:, 5], heads.nms_thresh, self.most_boxes)
+        return rows[kept] * is_real[:, None]
 
     def pooled_example(self) -> Tensor:
         return next(self.parameters()).new_zeros(2, self.backbone.out_channels, _ROI_SIDE, _ROI_SIDE)

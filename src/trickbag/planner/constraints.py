@@ -19,7 +19,6 @@ from .survey import Survey
 _WORK_THAT_REPAYS_COMPILING = 2e16
 _CHANGE_PIXELS = (
     "crop",
-    "zoom_out",
     "color_jitter",
     "pca_noise",
     "trivial_augment",
@@ -59,8 +58,7 @@ def settle_dependent_options(choices: Choices) -> None:
     else:
         choices.force("temperature", None, "there is no --teacher")
     if not choices["flip"]:
-        for option in ("alternate_flips", "mirror_head"):
-            choices.force(option, False, "flips are off", overridden_by="flip")
+        choices.force("alternate_flips", False, "flips are off", overridden_by="flip")
     if choices["crop"] and choices["crop_area"] == 1 and choices["shift"] == 0:
         last = "shift" if "shift" in choices.options else "crop_area"
         choices.force("crop", False, "with --crop-area 1 and --shift 0 there is nothing to draw", overridden_by=last)
@@ -77,6 +75,9 @@ def settle_dependent_options(choices: Choices) -> None:
             choices.force("resize", "squash", "--no-crop keeps the edges", overridden_by="crop")
     if not choices["crop"]:
         choices.values |= {"crop_area": None, "shift": None}
+    if not choices["flip"] and not (choices["crop"] and choices["task"] == "classify"):
+        switched_off = "flip" if "flip" in choices.options else "crop"
+        choices.force("aux_head", False, "no image is mirrored or loses a part", overridden_by=switched_off)
     if choices["resize"] != "crop":
         overriding = "resize" if "resize" in choices.options else "crop"
         choices.force(

@@ -18,10 +18,10 @@ from .survey import Survey
 _PRETRAINED = "convnext_tiny.in12k_ft_in1k"
 _PRETRAINED_IN_A_HURRY = "mobilenetv3_small_100.lamb_in1k"
 _PASSES_OF_FITTING_A_HEAD = 1.3
-_IMAGES_OF_A_FEW_STEPS = 150
+_PASSES_OF_A_SHORT_RUN = 2000  # Of single images. With fewer, the small network learns what the large one never sees.
+_STEPS_OF_A_FULL_RATE = 200
 _SIDES = (224, 192, 160, 128, 96)
 _TOLERATED_IMBALANCE = 3
-_ZOOM_OUT, _SMALL_ZOOM_OUT = 0.2, 0.125
 _PASSES_OF_A_SHORT_FINE_TUNING = 3
 _EPOCHS_THAT_REPAY_AUGMENTATION = 8
 _EPOCHS_OF_A_WHOLE_FINE_TUNING = 12
@@ -38,12 +38,12 @@ def has_own_size(name: str) -> bool:
 
 
 def pretrained_model(choices: Choices, budget: Budget) -> str:
-    """The accurate one, unless --time does not surely cover fitting a head to it."""
+    """The accurate one, unless --time does not surely cover fitting a head to it, and some steps."""
     if not choices["time"]:
         return _PRETRAINED
     height, width = choices.values.get("size") or _shaped(_sides(budget)[-1], budget.data)
     work = _work_a_pixel(_PRETRAINED, budget) * height * width
-    images = max(budget.data.images * _PASSES_OF_FITTING_A_HEAD, _IMAGES_OF_A_FEW_STEPS)
+    images = max(budget.data.images * _PASSES_OF_FITTING_A_HEAD, _PASSES_OF_A_SHORT_RUN)
     return _PRETRAINED if budget.surely_covers(images, work) else _PRETRAINED_IN_A_HURRY
 
 
@@ -142,7 +142,7 @@ def suggest_common(choices: Choices, data: Survey) -> None:
         choices.suggest(balance=round(1 - math.log(_TOLERATED_IMBALANCE, data.imbalance), 2))
 
 
-def default_lr(choices: Choices, model: nn.Module) -> float:
+def default_lr(choices: Choices, model: nn.Module, steps: float) -> float:
     optimizer, batch_size = choices["optimizer"], choices["batch_size"]
     # Batch norm makes a network indifferent to the scale of its weights, and so to large steps.
     gentleness = 1 if batch_norms(model) else 0.1
@@ -154,6 +154,8 @@ def default_lr(choices: Choices, model: nn.Module) -> float:
         sizes = [weight.detach().square().mean().sqrt().item() for weight in model.parameters() if weight.ndim > 1]
         # Boxes and masks come in far smaller batches than the 32 that these shares are for.
         caution = 1 if choices["task"] == "classify" else min(1, batch_size / 32) ** 0.25
+        if choices["fit_head"]:  # A few noisy steps at the full rate undo the features that the head was fitted to.
+            caution *= (min(1, batch_size / 32) * min(1, steps / _STEPS_OF_A_FULL_RATE)) ** 0.5
         return min(6e-3, max(1e-5, median(sizes) * (0.02 if batch_norms(model) else 0.01))) * caution
     return (0.01 if optimizer == "muon" else 3e-3) * gentleness
 
@@ -182,27 +184,21 @@ def _batch_size(data: Survey, most: int) -> int:
     return max(8, min(most, 2 ** int(math.log2(max(1, data.images / 8)))))
 
 
-def suggest_flips(choices: Choices, wanted: bool) -> None:
-    """Whoever asks for flips knows that they keep the labels."""
-    is_asked = choices["flip"] or choices["alternate_flips"]
-    choices.suggest(flip=wanted or is_asked or choices["mirror_head"])
-    if choices["flip"]:
-        choices.suggest(alternate_flips=True, mirror_head=not is_asked)
-
-
 def _suggest_augmentation(choices: Choices, data: Survey, augments: bool, crop_area: float) -> None:
-    """Unasked, only what cannot change a label: nothing is cut off, and the head sees no mirrored image."""
     given = choices.given
-    suggest_flips(choices, augments)
-    if augments and not choices.values.keys() & {"crop", "crop_area", "shift"}:
-        choices.suggest(zoom_out=_SMALL_ZOOM_OUT if data.is_small else _ZOOM_OUT)
-    choices.suggest(crop="crop_area" in given or "shift" in given)
+    asked = {"flip": given.get("alternate_flips", False), "crop": "crop_area" in given or "shift" in given}
+    # Whoever asks for flips or crops knows that they keep the labels. The planner cannot know.
+    unasked = [name for name in asked if name not in choices and not asked[name]]
+    choices.suggest(**{name: augments or is_asked for name, is_asked in asked.items()})
+    choices.suggest(aux_head=any(choices[name] for name in unasked))
+    if choices["flip"]:
+        choices.suggest(alternate_flips=True)
     if choices["crop"] and data.is_small and "crop_area" not in given:
         choices.suggest(crop_area=1.0, shift=0.0625)
     elif choices["crop"]:
         choices.suggest(crop_area=crop_area)
-    # Random crops show the network a part of each image, so prediction must too.
-    takes_parts = choices["crop"] and choices["crop_area"] < 1
+    # A head that learns from parts of each image must be shown a part in prediction too.
+    takes_parts = choices["crop"] and choices["crop_area"] < 1 and not choices["aux_head"]
     choices.suggest(resize="crop" if takes_parts or "crop_fraction" in given else "squash")
     if choices["resize"] == "crop":
         choices.suggest(crop_fraction=0.95 if takes_parts else 1.0)

@@ -44,7 +44,6 @@ _CLASSIFICATION_ONLY = {
     "teacher": (None, _ONE_LABEL),
     "fit_head": (False, _ONE_LABEL),
     "trivial_augment": (False, "it moves pixels without their labels"),
-    "zoom_out": (0.0, "it is for classification"),
     "whiten": (False, "it is for classification"),
     "cache_features": (False, "the head reads the frozen stages too"),
     "crop_fraction": (None, "prediction keeps the whole image"),
@@ -60,14 +59,16 @@ def plan_dense(choices: Choices, index: AnnotatedIndex, hardware: Hardware, dead
     task = index.task
     for option, (plain, because) in (_CLASSIFICATION_ONLY | (_NOT_FOR_DETECTION if task == "detect" else {})).items():
         choices.force(option, plain, because, overridden_by=DATA)
-    choices.values["task"] = task
+    choices.values |= {"task": task, "masks": index.masks}
     data = settle_survey(choices, index)
     constraints.settle_machine(choices, hardware)
     budget = make_budget(data, hardware, choices, deadline)
     name, start, continued = _settle_backbone(choices, task, hardware)
     choices.suggest(head_width=256 if hardware.is_gpu else 64)
-    choices.suggest(crop=True)
-    defaults.suggest_flips(choices, True)
+    # Windows take their labels along, so only flips need the auxiliary head.
+    choices.suggest(aux_head="flip" not in choices, flip=True, crop=True)
+    if choices["flip"]:
+        choices.suggest(alternate_flips=True)
     if "size" not in choices:
         choices.suggest(size=traits(name).size if traits(name).sized else _best_size(choices, name, index, budget))
     _settle_resize(choices, index)
@@ -96,7 +97,13 @@ def plan_dense(choices: Choices, index: AnnotatedIndex, hardware: Hardware, dead
     if traits(name).sized:
         choices.force("start_size", 1.0, f"{name} cannot take the smaller sizes", overridden_by="model")
     constraints.settle_dependent_options(choices)
-    return Plan(model, replace(blueprint, head=head), cost, start)
+    return Plan(
+        model,
+        replace(blueprint, head=head),
+        cost,
+        start,
+        start.epochs_to_recover(task, index.classes) if start and continued else 0,
+    )
 
 
 def _settle_backbone(choices: Choices, task: str, hardware: Hardware) -> tuple[str, Start | None, Head | None]:

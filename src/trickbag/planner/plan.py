@@ -31,6 +31,7 @@ class Plan:
     blueprint: Blueprint
     cost: Cost
     start: Start | None
+    epochs_to_recover: float = 0.0  # A shorter run carries on from a trained model, and could leave it worse.
 
 
 def plan(choices: Choices, index: Index, hardware: Hardware, deadline: Deadline | None) -> Plan:
@@ -68,7 +69,7 @@ def plan(choices: Choices, index: Index, hardware: Hardware, deadline: Deadline 
     constraints.settle_dependent_options(choices)
     constraints.settle_compilation(choices, budget, cost)
     constraints.settle_feature_cache(choices, model, cost, data, hardware)
-    return Plan(model, blueprint, cost, start)
+    return Plan(model, blueprint, cost, start, start.epochs_to_recover("classify", data.classes) if start else 0)
 
 
 def settle_survey(choices: Choices, index: Index) -> Survey:
@@ -77,7 +78,8 @@ def settle_survey(choices: Choices, index: Index) -> Survey:
     return survey(index, choices["val_fraction"] or 0)
 
 
-def fit_to_image_count(choices: Choices, planned: Plan, images: int, hardware: Hardware) -> None:
+def fit_to_image_count(choices: Choices, planned: Plan, images: int, hardware: Hardware, new_share: float = 1) -> None:
+    """`new_share` of the images are new to the starting weights."""
     if images < 2:
         raise InputError("Only one image is left to train on, and a batch needs two. Add more, or cut it into tiles.")
     if choices["batch_size"] > images:
@@ -108,8 +110,14 @@ def fit_to_image_count(choices: Choices, planned: Plan, images: int, hardware: H
         if "lr" in choices.preset and is_sgd:
             choices.values["lr"] = tricks.linear_scaling(choices.preset["lr"], batch_size, choices.preset["batch_size"])
         else:
-            lr = defaults.default_lr(choices, planned.model)
-            choices.force("lr", float(f"{lr:.2g}"), "it is a rate for SGD")
+            share = min(1, max(new_share, epochs / planned.epochs_to_recover)) if planned.epochs_to_recover else 1
+            choices.force(
+                "lr",
+                float(f"{share * defaults.default_lr(choices, planned.model, epochs * images / batch_size):.2g}"),
+                "it is a rate for SGD",
+            )
+            if choices["head_lr"] and "head_lr" not in choices.given:
+                choices.values["head_lr"] = float(f"{share * choices['head_lr']:.2g}")
 
 
 def settle_start(choices: Choices, start: Start | None, name: str | None, option: str = "model") -> None:

@@ -9,11 +9,13 @@ from ..errors import InputError, some_of
 from ..models.anatomy import head_keys
 from ..models.blueprint import Blueprint
 from ..models.head import BACKBONE
-from ..recipe import Choices
+from ..recipe import Choices, read_recipe
 from ..recipe.options import PATHS
 from ..runs.card import Card
 from ..runs.config import read_config, read_weights
-from ..runs.folder import CONFIG, WEIGHTS
+from ..runs.folder import CONFIG, RECIPE, WEIGHTS
+
+_EPOCHS_TO_RECOVER = 10.0
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,13 @@ class Start:
     tensors: dict[str, Tensor]
     blueprint: Blueprint | None
     card: Card | None
+
+    def epochs_to_recover(self, task: str, classes: list[str]) -> float:
+        """How long a run must be to win back what a full learning rate undoes; 0 if the head is not trained yet."""
+        if not (self.card and self.card.task == task and {*classes} <= {*self.card.classes}):
+            return 0.0
+        recipe = (self.path if self.path.is_dir() else self.path.parent) / RECIPE
+        return max(_EPOCHS_TO_RECOVER, read_recipe(recipe).get("epochs", 0) if recipe.exists() else 0)
 
     def load_into(self, model: nn.Module, name: str, classes: list[str]) -> int:
         """Load all but the head, and the head's rows by class name. Returns how many classes kept theirs."""

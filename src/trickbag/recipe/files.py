@@ -41,7 +41,7 @@ def _options(table: dict[str, Any], path: Path) -> dict[str, Any]:
     for name in options.keys() & PATHS:
         beside = path.parent / Path(options[name]).expanduser()
         if name not in NAME_OR_RUN or (beside / "config.json").exists():
-            options[name] = str(beside)
+            options[name] = str(beside.resolve())
     return options
 
 

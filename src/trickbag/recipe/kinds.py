@@ -21,6 +21,7 @@ class Kind:
     expects: str
     parse: Callable[[Any], Any]  # Raises ValueError, TypeError or KeyError on a value of another kind.
     choices: tuple[str, ...] = ()
+    repeats: bool = False
 
 
 def _require(condition: bool) -> None:
@@ -109,6 +110,17 @@ def _pace(value: Any) -> tuple[int, ...]:
     counts = tuple(map(whole(0).parse, value.split() if isinstance(value, str) else value))
     _require(len(counts) == PHASES and sum(counts) > 0)
     return counts
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    several = [value] if isinstance(value, str | int) else list(value)
+    _require(all(isinstance(name, str | int) and not isinstance(name, bool) and str(name).strip() for name in several))
+    return tuple(str(name).strip() for name in several)
+
+
+def names(placeholder: str) -> Kind:
+    """In the shell, the option is given once for each."""
+    return Kind(placeholder, "a name or a list of names", _names, repeats=True)
 
 
 def text(placeholder: str) -> Kind:

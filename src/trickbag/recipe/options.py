@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ..errors import InputError, did_you_mean
-from .kinds import DEVICE, DURATION, PACE, SIZE, SWITCH, Kind, choice, number, text, whole
+from .kinds import DEVICE, DURATION, PACE, SIZE, SWITCH, Kind, choice, names, number, text, whole
 
 NETWORK, INPUT, OPTIMISATION = "network", "input", "optimisation"
 REGULARISATION, AUGMENTATION, MACHINE = "regularisation", "augmentation", "machine"
@@ -72,6 +72,15 @@ class Recipe:
     val_fraction: float | None = _option(
         0.2, INPUT, number("(0, 1)"), "The share held out when the data has no validation split."
     )
+    masks: str | None = _option(
+        None, INPUT, text("DIR"), "The folder of masks, or a pattern such as *_mask.png, if an image has several."
+    )
+    group_column: tuple[str, ...] | None = _option(
+        None, INPUT, names("NAME"), "A CSV column whose values keep images in one split, or none. May be repeated."
+    )
+    ignore: tuple[str, ...] | None = _option(
+        None, INPUT, names("CLASS"), "A class to neither train on nor score. May be repeated."
+    )
     balance: float = _option(0.0, INPUT, number("[0, 1]"), "Draw rare classes more often; 1 evens them out.")
 
     epochs: float = _option(1.0, OPTIMISATION, number("(0, 1000000]"), "Passes over the training images.")
@@ -132,17 +141,14 @@ class Recipe:
 
     flip: bool = _option(False, AUGMENTATION, SWITCH, "Mirror half of the images.")
     alternate_flips: bool = _option(False, AUGMENTATION, SWITCH, "Mirror each image in every second epoch.")
-    mirror_head: bool = _option(
-        False, AUGMENTATION, SWITCH, "Mirrored images train a spare copy of the head, so flips cannot spoil a label."
-    )
-    zoom_out: float = _option(
-        0.0, AUGMENTATION, number("[0, 1)"), "Shrink each side by up to this share, at any place. Nothing is cut off."
-    )
-    crop: bool = _option(False, AUGMENTATION, SWITCH, "Random crops, which may cut off what gives a label.")
+    crop: bool = _option(False, AUGMENTATION, SWITCH, "Random crops.")
     crop_area: float | None = _option(
         1.0, AUGMENTATION, number("(0, 1]"), "The least share of an image that a random crop keeps."
     )
     shift: float | None = _option(0.0, AUGMENTATION, number("[0, 1)"), "Move crops by up to this share of a side.")
+    aux_head: bool = _option(
+        False, AUGMENTATION, SWITCH, "Mirrored and cropped images train a spare head, so they cannot spoil a label."
+    )
     color_jitter: float = _option(
         0.0, AUGMENTATION, number("[0, 1]"), "Vary brightness, contrast and saturation by up to this share."
     )
@@ -168,6 +174,7 @@ class Recipe:
 OPTIONS: dict[str, Option] = {entry.name: entry.metadata["option"] for entry in fields(Recipe)}
 NAME_OR_RUN = ("model", "backbone")
 PATHS = (*NAME_OR_RUN, "weights", "teacher")
+READING = ("task", "masks", "group_column", "ignore")  # They say how the data is read.
 MAY_CHANGE = ("device", "accumulate", "checkpoint_every")  # When a run is resumed, perhaps on another machine.
 STUDY_MAY_CHANGE = ("device", "checkpoint_every")  # Batch norm sees accumulation, and arms must stay comparable.
 
@@ -203,6 +210,8 @@ def spell(name: str, value: Any) -> str:
         return flag(name)
     if OPTIONS[name].kind is DURATION:
         return f"{flag(name)} {value:g}s"
+    if OPTIONS[name].kind.repeats:
+        return " ".join(f"{flag(name)} {each}" for each in value)
     if isinstance(value, tuple):
         value = value[0] if value[0] == value[1] else f"{value[0]}x{value[1]}"
     return f"{flag(name)} {value:g}" if isinstance(value, float) else f"{flag(name)} {value}"

@@ -99,7 +99,7 @@ def _mistake_pictures(run: Run, views: list[np.ndarray], predicted: np.ndarray) 
 def _batch_pictures(images: Tensor, targets: Tensor, classes: list[str], smoothing: float) -> list[dict[str, Any]]:
     """Each picture with the one or two classes that it was mixed from, and their shares before smoothing."""
     floor = smoothing / (len(classes) - 1)
-    targets = targets.unflatten(1, (-1, len(classes))).sum(1)  # A mirror head has targets of its own.
+    targets = targets.unflatten(1, (-1, len(classes))).sum(1)  # An auxiliary head has targets of its own.
     shares = (targets[:BATCH_SHOWN].float().cpu().numpy() - floor) / ((1 - smoothing - floor) or 1)
     return [
         {

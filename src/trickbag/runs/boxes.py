@@ -11,12 +11,14 @@ from .interpreter import Interpreter
 
 LEAST_SCORE = 0.5  # Of the boxes that are shown. Scoring uses all.
 _MATCHING_IOU = 0.5
+_DIFFICULT, _CROWD = 0, -1
+_PAIRS_AT_ONCE = 10**6  # Of boxes, in one matrix of overlaps.
 _OVERLAPS = 10  # COCO's, from 0.5 to 0.95.
 
 
 class Finding(NamedTuple):
     found: np.ndarray
-    true: np.ndarray  # A score of 0 marks a difficult box or a crowd.
+    true: np.ndarray  # The score is 1, `_DIFFICULT` or `_CROWD`.
 
 
 class BoxInterpreter(Interpreter):
@@ -30,7 +32,10 @@ class BoxInterpreter(Interpreter):
         return rows[(rows[:, 2:4] > rows[:, :2]).all(1)]
 
     def truth(self, sample: Boxed) -> np.ndarray:
-        rows = [(*box.corners, not (box.difficult or box.crowd), self.numbers[box.label]) for box in sample.boxes]
+        rows = [
+            (*box.corners, _CROWD if box.crowd else _DIFFICULT if box.difficult else 1, self.numbers[box.label])
+            for box in sample.boxes
+        ]
         return np.array(rows, dtype=float).reshape(-1, 6)
 
     def confident(self, answer: np.ndarray, least_score: float) -> np.ndarray:
@@ -46,7 +51,7 @@ class BoxInterpreter(Interpreter):
     def scores(self, findings: Sequence[Finding]) -> dict[str, Any]:
         found = _by_class([finding.found for finding in findings], len(self.classes))
         true = _by_class([finding.true for finding in findings], len(self.classes))
-        counts = np.array([np.count_nonzero(rows[:, 4]) for rows in true])
+        counts = np.array([np.count_nonzero(rows[:, 4] > 0) for rows in true])
         # A class without true boxes has no precision, and no part in the mean.
         aps = np.zeros((len(self.classes), _OVERLAPS))
         for at in np.flatnonzero(counts):
@@ -64,18 +69,15 @@ class BoxInterpreter(Interpreter):
 
     def tally(self, finding: Finding) -> dict[str, Any]:
         found, true = self.confident(finding.found, LEAST_SCORE), finding.true
-        is_open, extra = np.ones(len(true), dtype=bool), 0
+        counts, is_open, extra = true[:, 4] > 0, np.ones(len(true), dtype=bool), 0
         for box in found:
-            common = (np.minimum(true[:, 2:4], box[2:4]) - np.maximum(true[:, :2], box[:2])).clip(0).prod(1)
-            area = (box[2:4] - box[:2]).prod()
-            union = np.where(true[:, 4] > 0, area + (true[:, 2:4] - true[:, :2]).prod(1) - common, area)
-            overlap = common / union * (true[:, 5] == box[5]) * is_open
+            overlap = _overlaps(box[None], true)[0] * (true[:, 5] == box[5]) * is_open
             if overlap.max(initial=0) < _MATCHING_IOU:
                 extra += 1
-            elif (overlap * true[:, 4]).max() >= _MATCHING_IOU:
-                is_open[(overlap * true[:, 4]).argmax()] = False
-        missed = int(true[is_open, 4].sum())
-        return {"boxes": int(true[:, 4].sum()), "missed": missed, "extra": extra, "errors": missed + extra}
+            elif (overlap * counts).max() >= _MATCHING_IOU:
+                is_open[(overlap * counts).argmax()] = False
+        missed = int(counts[is_open].sum())
+        return {"boxes": int(counts.sum()), "missed": missed, "extra": extra, "errors": missed + extra}
 
     def describe(self, answer: np.ndarray) -> dict[str, Any]:
         return {
@@ -111,21 +113,56 @@ def _by_class(answers: list[np.ndarray], class_count: int) -> list[np.ndarray]:
     return np.split(rows[np.argsort(classes, kind="stable")], ends[:-1])
 
 
+def _overlaps(found: np.ndarray, true: np.ndarray) -> np.ndarray:
+    """The IoU of each pair; with a crowd, the share of the found box that lies in it."""
+    found = found[:, None]
+    width, height = (
+        (np.minimum(true[:, at + 2], found[..., at + 2]) - np.maximum(true[:, at], found[..., at])).clip(0)
+        for at in (0, 1)
+    )
+    own, other = ((rows[..., 2:4] - rows[..., :2]).prod(-1) for rows in (found, true))
+    return width * height / np.where(true[:, 4] == _CROWD, own, own + other - width * height)
+
+
+def _split_crowded_images(found: np.ndarray, true: np.ndarray) -> None:
+    """COCO's code compares all pairs in an image, so each cluster of overlapping boxes becomes an image of its own."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    count = int(max(rows[:, 5].max(initial=0) for rows in (found, true))) + 1
+    sizes = [np.bincount(rows[:, 5].astype(int), minlength=count) for rows in (found, true)]
+    for image in np.flatnonzero(sizes[0] * sizes[1] > _PAIRS_AT_ONCE):
+        ours, theirs = (np.flatnonzero(rows[:, 5] == image) for rows in (found, true))
+        step, total = max(1, _PAIRS_AT_ONCE // len(theirs)), len(ours) + len(theirs)
+        near = (
+            np.argwhere(_overlaps(found[ours[at : at + step]], true[theirs]) > _MATCHING_IOU - 1e-6)
+            + np.array([at, len(ours)])
+            for at in range(0, len(ours), step)
+        )
+        pairs = np.concatenate(list(near))
+        clusters, cluster_of = connected_components(coo_array((np.ones(len(pairs)), tuple(pairs.T)), (total, total)))
+        found[ours, 5], true[theirs, 5] = np.split(count + cluster_of, [len(ours)])
+        count += clusters
+
+
 def _average_precisions(found: np.ndarray, true: np.ndarray) -> np.ndarray:
     """Of one class, at each overlap. Given all classes at once, COCO's code would visit each in every image."""
     from faster_coco_eval import COCO, COCOeval_faster
 
+    if len(found) * len(true) > _PAIRS_AT_ONCE:
+        _split_crowded_images(found, true)
     images = [{"id": int(image)} for image in np.union1d(found[:, 5], true[:, 5])]
 
     def as_coco(rows: np.ndarray) -> COCO:
         boxes = [
-            {"id": number, "image_id": int(image), "category_id": 0, "score": score, "iscrowd": int(not score)}
-            | {"bbox": [left, top, right - left, bottom - top], "area": 1.0}
+            {"id": number, "image_id": int(image), "category_id": 0, "score": score, "iscrowd": int(score == _CROWD)}
+            | {"bbox": [left, top, right - left, bottom - top], "area": 3.0 if score == _DIFFICULT else 1.0}
             for number, (left, top, right, bottom, score, image) in enumerate(rows.tolist(), 1)
         ]
         return COCO({"images": images, "categories": [{"id": 0}], "annotations": boxes})
 
     evaluation = COCOeval_faster(as_coco(true), as_coco(found), "bbox")
+    # A box outside the range of areas is matched by IoU and then ignored, as a difficult one should be.
     evaluation.params.areaRng, evaluation.params.areaRngLbl = [[0, 2]], ["all"]
     evaluation.params.maxDets = [max(1, len(found))]
     evaluation.evaluate()

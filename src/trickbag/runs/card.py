@@ -10,6 +10,7 @@ import numpy as np
 
 from ..data.annotations import Legend
 from ..data.index import Index
+from ..data.options import DataOptions
 from ..data.preprocess import Preprocess
 from ..formats import VERSION, check_version
 
@@ -23,11 +24,18 @@ class Card:
     temperature: float = 1.0
     task: str = "classify"
     legend: Legend | None = None  # How the training masks painted each class.
+    masks: str | None = None  # These two are the options that the training data was read with.
+    ignore: tuple[str, ...] = ()
+
+    @property
+    def data_options(self) -> DataOptions:
+        return DataOptions(self.task, self.masks, ignore=self.ignore, of_a_model=True)
 
     def to_json(self) -> dict[str, Any]:
         fields = {"classes": self.classes, **asdict(self.preprocess), "temperature": self.temperature}
         legend = {"legend": self.legend.meanings} if self.legend else {}
-        return {"format_version": VERSION, "task": self.task, **fields, **legend}
+        reading = {name: value for name in ("masks", "ignore") if (value := getattr(self, name))}
+        return {"format_version": VERSION, "task": self.task, **fields, **legend, **reading}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], what: str) -> "Card":
@@ -35,7 +43,10 @@ class Card:
         levels = stored["levels"] and tuple(stored["levels"])
         preprocess = Preprocess(tuple(stored["size"]), stored["resize"], stored["crop_fraction"], levels)
         legend = Legend(tuple(map(tuple, stored["legend"]))) if "legend" in stored else None
-        return cls(stored["classes"], preprocess, stored["temperature"], stored.get("task", "classify"), legend)
+        reading = stored.get("masks"), tuple(stored.get("ignore", ()))
+        return cls(
+            stored["classes"], preprocess, stored["temperature"], stored.get("task", "classify"), legend, *reading
+        )
 
 
 class Fingerprints(Set[bytes]):

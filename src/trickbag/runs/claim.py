@@ -1,7 +1,7 @@
 """Which folder a run or a study gets, and that only one process writes to it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -10,11 +10,29 @@ from filelock import FileLock, Timeout
 
 from ..console import note
 from ..errors import InputError
-from .folder import CHECKPOINT, INVENTORY, METRICS, PARTIAL, RECIPE, REQUEST, STUDY, numbered
+from .folder import (
+    CHECKPOINT,
+    CONFIG,
+    HISTORY,
+    INVENTORY,
+    METRICS,
+    RECIPE,
+    REQUEST,
+    SPLIT,
+    STUDY,
+    WEIGHTS,
+    numbered,
+    partial_files,
+    read_json,
+)
 from .request import Request
 
 _LOCK = ".lock"
-_WORTH_NOTHING = {_LOCK, REQUEST, RECIPE, INVENTORY}
+_SETUP_FILES = {REQUEST, RECIPE, INVENTORY}
+_OWN_FILES = {
+    *(*_SETUP_FILES, CHECKPOINT, CONFIG, WEIGHTS, HISTORY, METRICS, SPLIT, STUDY),
+    *("report.html", "report.json", "predictions.csv", "design.json", "best.toml", "effects.csv"),
+}
 
 
 class Taken(InputError):
@@ -23,16 +41,15 @@ class Taken(InputError):
 
 @contextmanager
 def claiming(
-    out: str | os.PathLike[str] | None, name: str, data_root: Path, request: Request, carries_on: bool
+    out: str | os.PathLike[str] | None, name: str, data: Sequence[Path], request: Request, carries_on: bool
 ) -> Iterator[Path]:
     """A new folder, or the one where this same request was left unfinished.
 
     Without `out`, that is the first free name under runs/; an unfinished one counts only with `carries_on`.
     """
     with ExitStack() as held:
-        for folder in _default_folders(name, data_root) if out is None else [Path(out).expanduser()]:
-            if folder.resolve().is_relative_to(data_root.resolve()):
-                raise InputError(f"{folder} lies in the data folder, which is never written to. Choose another --out.")
+        for folder in _default_folders(name, data) if out is None else [Path(out).expanduser()]:
+            refuse_writing_into(data, folder)
             if out is None and _contents(folder) and (not carries_on or (folder / STUDY).exists()):
                 continue
             with suppress(Taken) if out is None else ExitStack():
@@ -43,20 +60,36 @@ def claiming(
 
 @contextmanager
 def holding(folder: Path) -> Iterator[None]:
-    """The system frees the lock when its process dies, however it dies."""
+    """Only for a folder that is known to be empty or trickbag's. The lock ends with its process, however that dies."""
     lock = FileLock(folder / _LOCK)
     try:
         lock.acquire(blocking=False)
     except Timeout:
         raise Taken(f"Another process is working in {folder}. Wait for it, or choose another --out.") from None
     try:
-        for left_by_a_kill in folder.glob(f".*{PARTIAL}"):
+        for left_by_a_kill in partial_files(folder, _OWN_FILES):
             left_by_a_kill.unlink()
         yield
     finally:
         with suppress(OSError):  # Windows does not delete an open file.
             (folder / _LOCK).unlink()
         lock.release()
+
+
+def refuse_writing_into(data: Sequence[Path], path: Path) -> None:
+    if around := _folder_around(data, path):
+        raise InputError(f"{path} lies in the data folder {around}, which is never written to. Choose another --out.")
+
+
+def _folder_around(folders: Sequence[Path], path: Path) -> Path | None:
+    """The outermost."""
+    resolved = {folder.resolve() for folder in folders}
+    return next((above for above in (*reversed(path.resolve().parents), path.resolve()) if above in resolved), None)
+
+
+def was_killed_at_the_end(folder: Path) -> bool:
+    """Whether a run has written its metrics and has yet to remove its request. Other programs use both names too."""
+    return _is_readable(folder / METRICS, "steps") and _is_readable(folder / REQUEST, "preset")
 
 
 def is_unfinished(folder: Path) -> bool:
@@ -102,24 +135,37 @@ def _giving_up_on_failure(folder: Path) -> Iterator[None]:
         note(f"To carry on: trickbag resume {folder}")
         raise
     except Exception:
-        if _contents(folder) <= _WORTH_NOTHING:
+        if _contents(folder) <= _SETUP_FILES:
             (folder / RECIPE).unlink(missing_ok=True)
             remove_checkpoint(folder)
         raise
 
 
 def _refuse_if_used(folder: Path) -> None:
-    if _contents(folder) and not is_unfinished(folder):
+    if _contents(folder) and not (is_unfinished(folder) and _is_readable(folder / REQUEST, "preset")):
         raise Taken(f"{folder} already exists, and is never overwritten. Choose another --out, or delete it.")
 
 
 def _contents(folder: Path) -> set[str]:
     if not folder.is_dir():
         return {folder.name} if folder.exists() else set()
-    return {path.name for path in folder.iterdir() if path.name != _LOCK and not path.match(f".*{PARTIAL}")}
+    lock = [folder / _LOCK] if (folder / _LOCK).is_file() and not _has_text(folder / _LOCK) else []
+    return {path.name for path in {*folder.iterdir()} - {*lock, *partial_files(folder, _OWN_FILES)}}
 
 
-def _default_folders(name: str, data_root: Path) -> Iterator[Path]:
-    root = data_root.resolve()
-    runs = root.parent / "runs" if Path.cwd().is_relative_to(root) else Path("runs")
+def _has_text(path: Path) -> bool:
+    with suppress(OSError):
+        return path.stat().st_size > 0
+    return False
+
+
+def _is_readable(path: Path, key: str) -> bool:
+    with suppress(InputError):
+        return key in read_json(path)
+    return False
+
+
+def _default_folders(name: str, data: Sequence[Path]) -> Iterator[Path]:
+    around = _folder_around(data, Path("runs", name))
+    runs = around.parent / "runs" if around else Path("runs")
     return (runs / numbered(name, number) for number in count(1))

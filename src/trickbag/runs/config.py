@@ -1,10 +1,12 @@
 """config.json and model.safetensors, laid out so that timm reads them too."""
 
 import json
+import zlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
@@ -27,7 +29,7 @@ def save_model(folder: Path, model: nn.Module, blueprint: Blueprint, card: Card)
     tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in model.state_dict().items()}
     with replacing(folder / WEIGHTS) as partial:
         # The header repeats our part of the config, so that the file alone can start a run.
-        partial.write_bytes(save(tensors, metadata={_KEY: json.dumps(ours)}))
+        partial.write_bytes(save(tensors, metadata={_KEY: json.dumps(ours | {"checksum": tensor_checksum(tensors)})}))
     write_json(folder / CONFIG, _for_timm(model, blueprint, card) | {_KEY: ours})
 
 
@@ -68,7 +70,21 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], tuple[Blueprint, Card] 
     with reading(path), safe_open(path, "pt") as file:
         header = (file.metadata() or {}).get(_KEY)
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-        return tensors, _parse(json.loads(header), path) if header else None
+        ours = json.loads(header) if header else {}
+        if "checksum" in ours:
+            fault = "its checksum is wrong" * (ours["checksum"] != tensor_checksum(tensors))
+        else:  # Other programs and release 0.1.0 write none.
+            fault = "some weights are not finite" * (not all(tensor.isfinite().all() for tensor in tensors.values()))
+        if fault:
+            raise InputError(f"{path} is damaged: {fault}. Restore it from a copy, or train again.")
+        return tensors, _parse(ours, path) if ours else None
+
+
+def tensor_checksum(tensors: dict[str, Tensor], text: str = "") -> str:
+    total = zlib.crc32(text.encode())
+    for name in sorted(tensors):
+        total = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, zlib.crc32(name.encode(), total))
+    return f"{total:08x}"
 
 
 def _parse(ours: dict[str, Any], source: Path) -> tuple[Blueprint, Card]:

@@ -52,7 +52,7 @@ def score(model: Predictor, index: Index, split: str | None = None) -> dict[str,
     refuse_nothing_to_score(scored, index, name)
     return judge.scores(findings) | {
         "split": name,
-        "trained_on": model.seen.count_trained(digests),
+        "trained_on": model.seen.count_trained(digests) if model.seen else None,
         "unreadable": len(unreadable),
         "classes": model.classes,
     }
@@ -74,7 +74,7 @@ def refuse_nothing_to_score(samples: list[Sample], index: Index, split: str) -> 
 
 
 def _default_split(model: Predictor, index: Index) -> str:
-    if has_validation(index) or data_identity(index) == model.seen.data:
+    if has_validation(index) or (model.seen and data_identity(index) == model.seen.data):
         return "val"
     return "test" if _has_test(index) else "all"
 
@@ -87,7 +87,7 @@ def _select(model: Predictor, index: Index, name: str) -> tuple[list[Sample], Fi
     """The files to read and, where the split is the run's own, the pictures among them that belong to it."""
     if name == "all":
         return index.samples, None
-    if not has_validation(index):
+    if model.seen and not has_validation(index):
         if name == "val":
             note("The data has no validation split: scoring the images that the run held out.")
             return _perhaps_held_out(model, index), model.seen.validated
@@ -98,7 +98,7 @@ def _select(model: Predictor, index: Index, name: str) -> tuple[list[Sample], Fi
 
 def _perhaps_held_out(model: Predictor, index: Index) -> list[Sample]:
     """A run folder names the files of its own data, which spares decoding the others."""
-    if not (model.path / SPLIT).exists() or data_identity(index) != model.seen.data:
+    if not (model.seen and (model.path / SPLIT).exists()) or data_identity(index) != model.seen.data:
         return training_pool(index)
     names = read_json(model.path / SPLIT)["val"]
     return [sample for sample in training_pool(index) if index.relative(sample) in names]

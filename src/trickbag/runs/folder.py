@@ -1,15 +1,20 @@
 """A run folder's files, and how they are written and read."""
 
+import hashlib
 import json
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, is_out_of_memory
 from ..formats import VERSION, check_version
 from ..recipe import Recipe, write_recipe
+from ..recipe.options import PATHS
+from .locations import shareable
 
 RECIPE, CONFIG, WEIGHTS = "recipe.toml", "config.json", "model.safetensors"
 HISTORY, METRICS, SPLIT = "history.csv", "metrics.json", "split.json"
@@ -17,6 +22,7 @@ HISTORY, METRICS, SPLIT = "history.csv", "metrics.json", "split.json"
 REQUEST, CHECKPOINT, INVENTORY = "request.json", "checkpoint.safetensors", "inventory.txt"
 STUDY = "study.json"
 PARTIAL = ".partial"
+_WRITTEN_IN_PART = re.compile(rf"\.(?P<name>.+)\.\d+\{PARTIAL}")
 
 
 def numbered(name: str, number: int) -> str:
@@ -37,6 +43,18 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def partial_files(folder: Path, names: Collection[str]) -> list[Path]:
+    """What `replacing` left of these files, if its process was killed."""
+    found = ((path, _WRITTEN_IN_PART.fullmatch(path.name)) for path in folder.glob(f".*{PARTIAL}"))
+    return [path for path, match in found if match and match["name"] in names]
+
+
+def weights_digest(path: Path) -> bytes:
+    """Of a run's weights, or of a file."""
+    with (path / WEIGHTS if path.is_dir() else path).open("rb") as weights:
+        return hashlib.file_digest(weights, "sha256").digest()
+
+
 def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
     with replacing(path) as partial:
         partial.write_text(json.dumps(content, indent=indent) + "\n")
@@ -47,9 +65,12 @@ def write_versioned(path: Path, content: dict[str, Any], indent: int | None = 2)
     write_json(path, {"format_version": VERSION, **content}, indent)
 
 
-def save_recipe(path: Path, recipe: Recipe) -> None:
+def save_recipe(path: Path, recipe: Recipe, is_final: bool = True) -> None:
+    """Until it `is_final`, its paths stay absolute: an unfinished run may be moved, and is not for sharing."""
+    local = {name: value for name in PATHS if (value := getattr(recipe, name)) and Path(value).is_absolute()}
+    shared: dict[str, Any] = {name: shareable(value, path.parent) for name, value in local.items() if is_final}
     with replacing(path) as partial:
-        write_recipe(recipe, partial)
+        write_recipe(replace(recipe, **shared), partial)
 
 
 def read_json(path: Path, advice: str = "") -> dict[str, Any]:

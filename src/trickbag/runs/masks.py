@@ -1,6 +1,7 @@
 """A segmenter's output. An answer has each pixel's place in the list of classes."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,9 @@ class MaskInterpreter(Interpreter):
         top, left, height, width = self.card.preprocess.placement(shape) * np.tile(output.shape[1:], 2)
         box = left, top, min(left + width, output.shape[2]), min(top + height, output.shape[1])
         best, mask = np.full(shape, -np.inf, dtype=np.float32), np.zeros(shape, dtype=np.uint8)
-        for number in np.unique(output.argmax(0)):  # One at a time: a photo's logits could fill the memory.
+        is_enlarged = shape[0] >= height and shape[1] >= width
+        # One class at a time: a photo's logits could fill the memory.
+        for number in _contenders(output) if is_enlarged else range(len(output)):
             logits = np.asarray(Image.fromarray(output[number]).resize(shape[::-1], Image.Resampling.BILINEAR, box))
             mask[logits > best] = number
             np.maximum(best, logits, out=best)
@@ -90,6 +93,14 @@ class MaskInterpreter(Interpreter):
         assert self.card.legend
         value = self.card.legend.value_of(self.classes[number])
         return ImageColor.getrgb(value) if isinstance(value, str) else super().colour(number)
+
+
+def _contenders(logits: np.ndarray) -> list[int]:
+    """The classes that may be greatest somewhere between four cells, though they may be greatest in none of them."""
+    padded = np.pad(logits, ((0, 0), (0, 1), (0, 1)), mode="edge")
+    corners = [padded[:, :-1, :-1], padded[:, 1:, :-1], padded[:, :-1, 1:], padded[:, 1:, 1:]]
+    assured = reduce(np.minimum, corners).max(0)
+    return np.flatnonzero((reduce(np.maximum, corners) >= assured).any((1, 2))).tolist()
 
 
 def _percent(part: int, whole: int) -> float | None:

@@ -42,7 +42,8 @@ class Predictor(ABC):
 
     @property
     @abstractmethod
-    def seen(self) -> Seen: ...
+    def seen(self) -> Seen | None:
+        """Which pictures it was trained and validated on, if that is known."""
 
     @abstractmethod
     def forward(self, views: np.ndarray) -> np.ndarray:
@@ -100,8 +101,13 @@ class Predictor(ABC):
                 else:
                     unreadable.append(str(picture))
 
-        outputs = self.outputs(views(), len(sources), "Predicting")
-        results = [answers.result(readable[at], output) for at, output in enumerate(outputs)]
+        results = []
+        for at, output in enumerate(self.outputs(views(), len(sources), "Predicting")):
+            if not np.isfinite(output).all():
+                raise InputError(
+                    f"{self.path} gives values that are not finite, so it is damaged. Restore it from a copy."
+                )
+            results.append(answers.result(readable[at], output))
         if unreadable and not results:
             raise InputError(f"None of the {len(unreadable):,} images can be read. {unreadable[0]}")
         report_unreadable(unreadable)

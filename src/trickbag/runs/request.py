@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..recipe import Choices, flag, read_recipe
-from ..recipe.options import MAY_CHANGE, NAME_OR_RUN, PATHS, STUDY_MAY_CHANGE, parse_option, spell
+from ..recipe.options import MAY_CHANGE, NAME_OR_RUN, PATHS, READING, STUDY_MAY_CHANGE, parse_option, spell
 from .folder import RECIPE, REQUEST, read_json, reading, write_versioned
 
 _STUDIED = ("tricks", "vary", "ladder")  # Not the seeds: a study can be given more.
@@ -39,6 +39,10 @@ class Request:
     def may_change(self) -> tuple[str, ...]:
         return STUDY_MAY_CHANGE if self.study else MAY_CHANGE
 
+    @property
+    def given(self) -> dict[str, Any]:
+        return self.from_file | self.options
+
     def choices(self) -> Choices:
         return Choices(self.options, self.preset, self.from_file)
 
@@ -48,14 +52,20 @@ class Request:
         if bool(earlier.study) != bool(self.study):
             return [f"it is a {'study' if earlier.study else 'training run'}"]
         found = [f"its data is {earlier.data}"] if earlier.data != self.data else []
-        given = self.from_file | self.options
+        given = self.given
         if (folder / RECIPE).exists() and not differences(read_recipe(folder / RECIPE), given):
             return found
         found += [f"its recipe is {earlier.preset}"] if earlier.preset != self.preset else []
         found += [
             f"it has another {flag(name)}" for name in _STUDIED if earlier.study.get(name) != self.study.get(name)
         ]
-        return found + differences(earlier.from_file | earlier.options, given, self.may_change)
+        return found + differences(earlier.given, given, self.may_change)
+
+
+def stored_reading(folder: Path) -> dict[str, Any]:
+    """The options that the data was read with, if the run has come that far."""
+    recipe = read_recipe(folder / RECIPE) if (folder / RECIPE).exists() else {}
+    return {name: recipe[name] for name in READING if name in recipe}
 
 
 def differences(earlier: Mapping[str, Any], now: Mapping[str, Any], ignored: Sequence[str] = MAY_CHANGE) -> list[str]:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from .card import Card, Seen
 from .config import read_config, read_weights
 from .folder import METRICS, RECIPE, SPLIT, WEIGHTS, read_json, reading
 from .predictor import Predictor
+from .split_file import read_seen, read_split_file
 
 _PIXELS_A_GPU_BATCH = 6_000_000
 _FEWEST_IMAGES_TO_FUSE_FOR = 32
@@ -70,7 +72,7 @@ class Run(Predictor):
     @cached_property
     def split(self) -> dict[str, Any]:
         """Where the data lay, and the files of each split."""
-        return read_json(self.path / SPLIT)
+        return read_split_file(self.path)
 
     @cached_property
     def seen(self) -> Seen:
@@ -78,7 +80,10 @@ class Run(Predictor):
 
     @property
     def data_folders(self) -> list[Path]:
-        return [Path(self.split["root"])] if (self.path / SPLIT).exists() else []
+        if not (self.path / SPLIT).exists():
+            return []
+        root, names = Path(self.split["root"]), chain(*(self.split[name] for name in ("train", "val", "test")))
+        return list({(root / name).parent for name in names}) if self.split.get("scattered") else [root]
 
     def fused(self) -> nn.Module:
         """A copy of the network with its linear stretches merged; the network itself if it cannot be traced."""
@@ -129,8 +134,3 @@ class Run(Predictor):
     @property
     def _network(self) -> nn.Module:
         return self._fused or self.model
-
-
-def read_seen(folder: Path) -> Seen:
-    with reading(folder / SPLIT):
-        return Seen.from_json(read_json(folder / SPLIT)["seen"])

@@ -57,7 +57,7 @@ class Classify:
             self._cache_features()
         if recipe.fit_head:
             self._fit_head()
-        self.auxiliary = tricks.MirrorHead(heads(model) if recipe.mirror_head else [])
+        self.auxiliary = tricks.AuxiliaryHead(heads(model) if recipe.aux_head else [])
         # A CUDA graph overwrites its gradients, so they cannot be accumulated.
         cuda_graphs = hardware.device.type == "cuda" and recipe.accumulate == 1
         self.compiled = Compiled(self.network, cuda_graphs) if recipe.compile else None
@@ -83,12 +83,12 @@ class Classify:
                 hooks.enter_context(self._before_head(partial(self._dropout, rows, rng)))
             network = self.compiled if self.compiled and step >= EAGER_STEPS else self.network
             logits = network(inputs if self.features is not None else self._input(inputs)).float()
-        own, *mirrored = zip(*(each.split(self.batches.class_count, dim=1) for each in (logits, targets)), strict=True)
+        own, *auxiliary = zip(*(each.split(self.batches.class_count, dim=1) for each in (logits, targets)), strict=True)
         if self.teacher and self.recipe.temperature:  # The teacher labels what it sees, mirrored or not.
             loss = tricks.distillation_loss(own[0], self.teacher(inputs), own[1], self.recipe.temperature)
         else:
             loss = F.cross_entropy(*own)
-        return loss + F.cross_entropy(*mirrored[0]) if mirrored else loss
+        return loss + F.cross_entropy(*auxiliary[0]) if auxiliary else loss
 
     def _dropout(self, rows: slice, rng: np.random.Generator, features: Tensor) -> Tensor:
         whole_batch = features.new_ones(self.recipe.batch_size, *features.shape[1:])

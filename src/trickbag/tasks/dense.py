@@ -28,7 +28,7 @@ class DenseTask:
         self.size = recipe.size if traits(blueprint.name).sized else window_size(recipe.size, recipe.crop_area)
         body = model.backbone.body
         self.frozen = tricks.freeze(body.network, body.stages[recipe.freeze - 1]) if recipe.freeze else []
-        self.auxiliary = tricks.MirrorHead(heads(model)[:1] if recipe.mirror_head else [])
+        self.auxiliary = tricks.AuxiliaryHead(heads(model)[:1] if recipe.aux_head else [])
 
     def enter_training_mode(self) -> None:
         self.model.train()
@@ -55,8 +55,8 @@ class DenseTask:
         return [1] * len(features)
 
     def choose_head(self, logits: Tensor, flips: Tensor) -> Tensor:
-        """The mirror head's half of the logits for the mirrored images, and the network's own for the others."""
-        if not self.recipe.mirror_head:
+        """The auxiliary head's half of the logits for the mirrored images, and the network's own for the others."""
+        if not self.recipe.aux_head:
             return logits
         flips = self.batches.upload(flips.repeat_interleave(torch.tensor(self.rows_per_image(logits))))
         own, mirrored = logits.chunk(2, dim=1)

@@ -2,7 +2,6 @@
 
 import json
 import time
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from torch import Tensor
 from ..console import note
 from ..errors import InputError
 from ..formats import VERSION, check_version
+from ..runs.config import tensor_checksum
 from ..runs.folder import CHECKPOINT, reading, replacing
 
 _SHORTEST_INTERVAL = 20.0
@@ -67,7 +67,7 @@ def read_checkpoint(folder: Path) -> State | None:
         header = file.metadata()
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
         check_version(int(header["format_version"]), str(path))
-        if header["checksum"] != _checksum(tensors, header["facts"]):
+        if header["checksum"] != tensor_checksum(tensors, header["facts"]):
             raise InputError(f"{path} is damaged: its checksum is wrong. {advice}")
         return State(tensors, json.loads(header["facts"]))
 
@@ -78,13 +78,6 @@ def _write(path: Path, state: State) -> None:
     tensors = {name: tensor.detach().to("cpu", **plain) for name, tensor in state.tensors.items()}  # type: ignore[call-overload]
     if all(tensor.sum().isfinite() for tensor in tensors.values()):
         facts = json.dumps(state.facts)
-        header = {"format_version": str(VERSION), "facts": facts, "checksum": _checksum(tensors, facts)}
+        header = {"format_version": str(VERSION), "facts": facts, "checksum": tensor_checksum(tensors, facts)}
         with replacing(path) as partial:
             partial.write_bytes(save(tensors, header))
-
-
-def _checksum(tensors: dict[str, Tensor], facts: str) -> str:
-    total = zlib.crc32(facts.encode())
-    for name in sorted(tensors):
-        total = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, zlib.crc32(name.encode(), total))
-    return f"{total:08x}"

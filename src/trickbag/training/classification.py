@@ -44,11 +44,10 @@ class Classification(Work):
             self.model, self.run.blueprint, self._batches, recipe, self.hardware, self.teacher, deadline, self.features
         )
 
-    def validate(self) -> Score:
-        val = self.data.val
-        logits, labels = self._logits(val), val.labels(self.data.classes)
+    def score_on(self, split: Split) -> Score:
+        logits, labels = self._logits(split), split.labels(self.data.classes)
         samples = 100.0 * (logits.argmax(1) == labels)
-        groups = [sample.group for sample in val.samples]
+        groups = [sample.group for sample in split.samples]
         return Score(scores(logits, labels), logits, bool(np.isfinite(logits).all()), samples.tolist, groups)
 
     def conclude(self, score: Score) -> dict[str, Any]:
@@ -71,9 +70,6 @@ class Classification(Work):
             batch=self._batches.augmented(0, recipe.size, slice(BATCH_SHOWN)),
             index=self.index,
         )
-
-    def _test_metrics(self) -> dict[str, Any]:
-        return scores(self._logits(self.data.test), self.data.test.labels(self.data.classes))
 
     @cached_property
     def _teacher_top1(self) -> float | None:

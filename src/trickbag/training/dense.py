@@ -48,8 +48,8 @@ class DenseWork(Work):
             self._task = Detect(self.model, blueprint, BoxBatches(*images), recipe, self.hardware)
         return self._task
 
-    def validate(self) -> Score:
-        findings = self._findings(self.data.val)
+    def score_on(self, split: Split) -> Score:
+        findings = self._findings(split)
         is_finite = all(tensor.isfinite().all() for tensor in self.model.state_dict().values())
         samples = partial(self.interpreter.pseudo_values, findings)
         return Score(self.interpreter.scores(findings), findings, is_finite, samples)
@@ -72,9 +72,6 @@ class DenseWork(Work):
     def _data_entries(self) -> Entries:
         yield "the classes", ascii((self.data.classes, self.run.card.legend)).encode()
         yield from super()._data_entries()
-
-    def _test_metrics(self) -> dict[str, Any]:
-        return self.interpreter.scores(self._findings(self.data.test))
 
     def _rehearse_scoring(self, views: np.ndarray) -> None:
         self.interpreter.scores(list(map(self.interpreter.finding, self.run.forward(views), self.data.val.samples)))

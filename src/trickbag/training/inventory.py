@@ -1,6 +1,5 @@
 """A list of a run's inputs, so that a resumed run, or another rank, can tell that it has the same data."""
 
-import hashlib
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -9,7 +8,7 @@ from ..data.dataset import StoredSplit
 from ..data.index import Index, Sample
 from ..errors import InputError, some_of
 from ..formats import VERSION
-from ..runs.folder import INVENTORY, WEIGHTS, reading, replacing
+from ..runs.folder import INVENTORY, reading, replacing
 from ..team import Team
 
 # Each input's name, and bytes that change when its content, its label or its split does.
@@ -50,12 +49,6 @@ def checksum(entries: Entries, write: Callable[[bytes], object] | None = None) -
         if write:
             write(line)
     return total
-
-
-def weights_digest(path: Path) -> bytes:
-    """Of a run's weights, or of a file."""
-    with (path / WEIGHTS if path.is_dir() else path).open("rb") as weights:
-        return hashlib.file_digest(weights, "sha256").digest()
 
 
 def _write(folder: Path, entries: Entries) -> int:

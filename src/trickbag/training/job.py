@@ -70,6 +70,7 @@ class Job:
     def run(self) -> Run:
         """Train, score and save."""
         with self.trained():
+            self.work.keep_the_better(self.trainer.epoch)
             score = self.work.score(with_test=True)
             steps = {"steps": self.trainer.step, "resumed_from_step": self.first_step}
             score = replace(score, metrics=score.metrics | self.work.conclude(score) | steps)
@@ -128,7 +129,7 @@ class Job:
         if self.saved:
             note(f"Resuming {self.folder} after step {self.first_step:,}.")
         else:
-            self.team.from_leader(lambda: save_recipe(self.folder / RECIPE, recipe))
+            self.team.from_leader(lambda: save_recipe(self.folder / RECIPE, recipe, is_final=False))
             self.work.announce()
 
     def _timed_pace(self, deadline: Deadline) -> TimedPace:

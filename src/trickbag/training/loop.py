@@ -30,7 +30,7 @@ class Task(Protocol):
     """What the loop needs from a task. `rows` are places in the step's global batch, for which all draws are made."""
 
     model: nn.Module
-    auxiliary: tricks.MirrorHead  # Layers that are trained beside the model, and not saved with it.
+    auxiliary: tricks.AuxiliaryHead  # Layers that are trained beside the model, and not saved with it.
     image_count: int
 
     def enter_training_mode(self) -> None: ...

@@ -17,7 +17,7 @@ def reserve_for_the_end(deadline: Deadline, work: Work, may_refuse: bool) -> Dea
     """Times a little scoring. A budget may be refused if it leaves no room to train beside the whole of it."""
     data, team = work.data, work.hardware.team
     an_image = work.seconds_to_score_an_image()
-    scoring = _SCORING_MARGIN * an_image * (len(data.val) + len(data.test)) / team.size
+    scoring = _SCORING_MARGIN * an_image * (len(data.val) + len(data.test) + 2 * work.images_to_compare) / team.size
     a_row = _SECONDS_A_ROW + _SECONDS_A_LOGIT * len(data.classes)
     report = _REPORT_SECONDS + _REPORT_IMAGES * an_image + a_row * len(data.val)
     reserved = scoring + report + _SECONDS_A_FILE * len(work.index.samples)

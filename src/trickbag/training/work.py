@@ -1,5 +1,6 @@
 """What a run needs from its kind of task. Checkpoints, time budgets, ranks and studies are the same for all."""
 
+import copy
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,24 +15,28 @@ import numpy as np
 
 from ..console import note
 from ..data.annotations import AnnotatedIndex
-from ..data.dataset import Split
+from ..data.dataset import Split, as_views
 from ..data.preprocess import Preprocess
 from ..deadline import Deadline
 from ..hardware import Hardware
 from ..planner import Plan, fit_to_image_count
+from ..randomness import stream
 from ..recipe import Choices, Recipe
 from ..runs.card import Card, Fingerprints, Seen, data_identity
 from ..runs.config import save_model
-from ..runs.folder import SPLIT
+from ..runs.folder import SPLIT, weights_digest
 from ..runs.predictor import batched
-from ..runs.run import Run, read_seen
-from ..runs.split_file import write_split
+from ..runs.run import Run
+from ..runs.split_file import read_seen, write_split
 from ..tasks.memo import FeatureMemo
 from .announce import announce
 from .guards import diverged
-from .inventory import Entries, weights_digest
+from .inventory import Entries
 from .loop import Task
 from .source import DataSource
+
+_FEWEST_COMPARED, _MOST_COMPARED = 100, 1000
+_POINTS_OF_NOISE = 0.5
 
 
 @dataclass(frozen=True)
@@ -73,10 +78,20 @@ class Work(ABC):
         preprocess = Preprocess(choices["size"], choices["resize"], choices["crop_fraction"] or 1.0, levels)
         self.data = source.prepare(preprocess, zoom, choices["val_fraction"], self.known, deadline)
         self.image_count = len(self.data.train)
-        fit_to_image_count(choices, planned, self.image_count, hardware)
+        new_share = 1 - self.known.count(self.data.train.digests) / self.image_count if self.known else 1
+        fit_to_image_count(choices, planned, self.image_count, hardware, new_share)
+        self._zoom, self._start = zoom, copy.deepcopy(planned.model.state_dict()) if planned.epochs_to_recover else {}
         self.model = hardware.place(planned.model)
         legend = self.index.legend if isinstance(self.index, AnnotatedIndex) else None
-        card = Card(self.data.classes, self.data.preprocess, task=self.index.task, legend=legend)
+        card = Card(
+            self.data.classes,
+            self.data.preprocess,
+            1.0,
+            self.index.task,
+            legend,
+            choices["masks"],
+            choices["ignore"] or (),
+        )
         self.run = Run(Path(), self.model, planned.blueprint, card)
 
     @abstractmethod
@@ -84,16 +99,40 @@ class Work(ABC):
         """With `at_most`, on only so many of the training images, to time a few steps."""
 
     @abstractmethod
-    def validate(self) -> Score:
-        """Each validation image is scored once, over all ranks."""
+    def score_on(self, split: Split) -> Score:
+        """Each image is scored once, over all ranks."""
 
     @abstractmethod
     def write_report(
         self, folder: Path, recipe: Recipe, metrics: dict[str, Any], history: list[dict[str, Any]], findings: Any
     ) -> None: ...
 
-    @abstractmethod
-    def _test_metrics(self) -> dict[str, Any]: ...
+    def validate(self) -> Score:
+        return self.score_on(self.data.val)
+
+    @property
+    def images_to_compare(self) -> int:
+        """How many training images `keep_the_better` scores twice."""
+        return (
+            min(self.image_count, max(_FEWEST_COMPARED, min(len(self.data.val), _MOST_COMPARED))) if self._start else 0
+        )
+
+    def keep_the_better(self, epochs: float) -> None:
+        """Put the starting weights back if a short run has made them worse. Training images decide."""
+        if epochs >= self.planned.epochs_to_recover:
+            return
+        chosen = stream(0, "comparison").permutation(self.image_count) < self.images_to_compare
+        images, trained = (
+            as_views(self.data.train.where(chosen), self.data.preprocess, self._zoom),
+            copy.deepcopy(self.model.state_dict()),
+        )
+        after = self.score_on(images).metrics[self.metric]
+        self.model.load_state_dict(self._start)
+        before = self.score_on(images).metrics[self.metric]
+        if before > after + _POINTS_OF_NOISE:
+            note(f"Keeping the starting weights: on training images the score fell from {before:.1f} to {after:.1f}.")
+        else:
+            self.model.load_state_dict(trained)
 
     def announce(self) -> None:
         announce(self.choices, self.data, self.planned)
@@ -135,7 +174,7 @@ class Work(ABC):
         score = self.validate()
         if not score.is_finite:
             raise diverged("the network's values are not finite", self.choices["lr"])
-        test = self._test_metrics() if with_test and len(self.data.test) else {}
+        test = self.score_on(self.data.test).metrics if with_test and len(self.data.test) else {}
         return replace(score, metrics=score.metrics | {f"test_{name}": value for name, value in test.items()})
 
     def conclude(self, score: Score) -> dict[str, Any]:

@@ -7,9 +7,10 @@ without one they follow `torch.manual_seed`.
 from timm.layers import drop_path as stochastic_depth
 from timm.optim import Lars
 
+from .auxiliary_head import AuxiliaryHead
 from .balance import balanced_weights
 from .color import color_jitter, pca_noise
-from .crop import crop_boxes, random_resized_crop, resample, shift_boxes, zoom_out_boxes
+from .crop import crop_boxes, random_resized_crop, resample, shift_boxes
 from .distillation import distillation_loss
 from .dropout import dropout
 from .ema import WeightAverage, ema_decay, ema_update
@@ -18,7 +19,6 @@ from .flip import alternating_flips, flip, random_flips
 from .freeze import freeze, split_after
 from .head_fit import fit_head
 from .initialization import he_init, xavier_init
-from .mirror_head import MirrorHead
 from .mixing import cutmix, mixup
 from .muon import Muon, orthogonalize
 from .progressive import progressive_size
@@ -33,8 +33,8 @@ from .winograd_conv import winograd_conv2d
 from .zero_gamma import zero_gamma
 
 __all__ = [
+    "AuxiliaryHead",
     "Lars",
-    "MirrorHead",
     "Muon",
     "ShakeShake",
     "WeightAverage",
@@ -77,5 +77,4 @@ __all__ = [
     "winograd_share",
     "xavier_init",
     "zero_gamma",
-    "zoom_out_boxes",
 ]

@@ -40,16 +40,6 @@ def shift_boxes(boxes: np.ndarray, shift: float = 0.125, *, rng: Rng = None) -> 
     return np.hstack([boxes[:, :2] + generator(rng).integers(-reach, reach + 1), boxes[:, 2:]])
 
 
-def zoom_out_boxes(boxes: np.ndarray, zoom_out: float = 0.2, *, rng: Rng = None) -> np.ndarray:
-    """A larger box around each, in which it lies anywhere and fills from `1 - zoom_out` to all of each side.
-
-    It varies an object's place, size and shape as a crop does, but cuts nothing off.
-    """
-    shares, places = generator(rng).random((2, len(boxes), 2))
-    sides = boxes[:, 2:] / (1 - zoom_out * shares)
-    return np.hstack([boxes[:, :2] - places * (sides - boxes[:, 2:]), sides])
-
-
 def resample(
     pixels: Tensor, starts: np.ndarray, shapes: np.ndarray, boxes: np.ndarray, size: tuple[int, int]
 ) -> Tensor:

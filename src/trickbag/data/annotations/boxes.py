@@ -23,12 +23,15 @@ def fit_to_images(stated: Sequence[Stated]) -> list[Boxed]:
     ]
     samples, emptied, overhanging = [], [], []
     for each, photo, turn in zip(in_pixels(stated, shapes), photos, turns, strict=True):
-        (source, image, split, _, boxes), shape = each, photo.shape
+        (source, image, split, _, boxes, origin), shape = each, photo.shape
+        content = ascii(tuple(boxes))
         if photo.orientation:  # Else the cache will name it, and leave it out.
             clipped = [_fitted(box, turn, shape) for box in boxes]
             cuts = zip(clipped, boxes, strict=True)
             overhanging += [source for cut, box in cuts if cut is not box and _area(cut) < 0.75 * _area(box)]
-            boxes = [box for box in clipped if _area(box)]
+            content = ascii(tuple(box for box in clipped if _area(box)))
+            kept = [(box, cut) for box, cut in zip(boxes, clipped, strict=True) if _area(cut)]
+            boxes = [_fitted(_from_zero(box, origin), turn, shape) if any(origin) else cut for box, cut in kept]
             emptied += [source] * (len(clipped) - len(boxes))
         present = tuple(sorted({box.label for box in boxes}))
         samples.append(
@@ -40,7 +43,7 @@ def fit_to_images(stated: Sequence[Stated]) -> list[Boxed]:
                 shape=shape,
                 present=present,
                 boxes=tuple(boxes),
-                content=ascii(tuple(boxes)).encode(),
+                content=content.encode(),
             )
         )
     _weigh_overhang(overhanging, sum(len(each.boxes) for each in stated))
@@ -65,6 +68,12 @@ def _weigh_overhang(overhanging: list[Path], box_count: int) -> None:
 
 def _photo(stated: Stated, shape: tuple[int, int], orientation: int) -> Photo:
     return Photo(stated.image, shape, orientation, stated.shape == shape, stated.shape == shape[::-1])
+
+
+def _from_zero(box: Box, origin: Sequence[float]) -> Box:
+    """The edges of a box from pixel `left` to pixel `right`, both included and counted from `origin`."""
+    (left, right), (top, bottom) = sorted(box.corners[::2]), sorted(box.corners[1::2])
+    return box._replace(corners=(left - origin[0], top - origin[1], right, bottom))
 
 
 def _area(box: Box) -> float:

@@ -9,9 +9,11 @@ from ..scan import Folder
 from .files import Images, reading, split_of_name, split_of_path
 from .omissions import Omissions
 from .samples import Box
-from .stated import Stated, make_box
+from .stated import Stated, make_box, rotated
 
 _NOT_BOXES = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
+
+_XYXY, _XYWH = 0, 1
 
 CocoFile = tuple[Path, dict[str, Any]]
 
@@ -57,13 +59,25 @@ def _boxes_by_image(content: dict[str, Any]) -> dict[str, list[Box]]:
             if str(annotation[key]) not in known:
                 raise ValueError(f"{which} has the {key} {annotation[key]}, which the file does not list")
         try:
-            box = make_box(names[str(annotation["category_id"])], annotation.get("bbox") or [])
+            box = _box(names[str(annotation["category_id"])], annotation)
         except ValueError as error:
             raise ValueError(f"in {which}, {error}") from None
-        left, top, width, height = box.corners
-        crowd = annotation.get("iscrowd") in (1, "1")
-        boxes[str(annotation["image_id"])].append(Box(box.label, (left, top, left + width, top + height), crowd=crowd))
+        boxes[str(annotation["image_id"])].append(box)
     return boxes
+
+
+def _box(label: Any, annotation: dict[str, Any]) -> Box:
+    attributes = annotation.get("attributes")
+    fields = (attributes if isinstance(attributes, dict) else {}) | annotation
+    difficult, crowd = (
+        fields.get("ignore") in (1, "1") or fields.get("difficult") in (1, "1"),
+        fields.get("iscrowd") in (1, "1"),
+    )
+    box = make_box(label, fields.get("bbox") or [], difficult=difficult and not crowd, crowd=crowd)
+    left, top, width, height = box.corners
+    if (mode := fields.get("bbox_mode", _XYWH)) not in (_XYXY, _XYWH):
+        raise ValueError(f"the bbox_mode is {mode!r}, and only Detectron2's {_XYXY} and {_XYWH} are read")
+    return rotated(box if mode == _XYXY else box._replace(corners=(left, top, left + width, top + height)), fields)
 
 
 def _by_id(content: dict[str, Any], section: str) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Pairs masks with their images, and works out what their values mean."""
 
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import pairwise
 from pathlib import Path
@@ -12,18 +12,22 @@ from ...errors import InputError, some_of
 from ..decode import Header
 from ..index import SplitName
 from ..remembered import remembered
-from ..scan import Folder
+from ..scan import stem_of
 from .files import Images, SplitLists, split_of_path
 from .legend import IGNORED, LEGEND, Legend, Value, find_legend
-from .mask_search import image_names
+from .mask_search import image_names, refuse_further_masks, without_last_word
 from .omissions import Omissions
 from .pixels import Tone, read_mask
 from .samples import Masked
+from .sources import Sources
 from .turns import Photo, read_headers, turns_of_labels
+from .two_tone import edge_counts, nearest_tones
 
 _SHAPE_TOLERANCE = 0.03
 _SHARE_OF_A_SPECK = 2e-4
-_MOST_SPECKS = 16
+_MOST_SPECKS, _MOST_THIN = 16, 4
+_THIN = 0.6  # The share of a value's pixels that border on another.
+_BLACK = "#000000"
 _DARKEST_SHADE, _GAP_OF_SHADES = 64, 16
 
 
@@ -36,37 +40,56 @@ class _Pair(NamedTuple):
 class _Content(NamedTuple):
     shape: tuple[int, int]
     tones: Counter[Tone]
+    edges: Counter[Tone]  # The pixels of each tone that border on another.
     has_palette: bool
     checksum: bytes
 
     @classmethod
     def from_json(cls, shape: list[int], tones: list[list[Any]], has_palette: bool, checksum: int) -> "_Content":
         counts: Counter[Tone] = Counter()
-        for number, colour, count in tones:
+        edges: Counter[Tone] = Counter()
+        for number, colour, count, at_edges in tones:
             counts[Tone(number, colour)] += count
-        return cls((shape[0], shape[1]), counts, has_palette, checksum.to_bytes(4))
+            edges[Tone(number, colour)] += at_edges
+        return cls((shape[0], shape[1]), counts, edges, has_palette, checksum.to_bytes(4))
 
 
 def read_masks(
-    tree: Folder, masks: list[str], images: Images, omitted: Omissions, known: Legend | None
+    sources: Sources, images: Images, omitted: Omissions, known: Legend | None
 ) -> tuple[list[Masked], Legend]:
     """`known` is a model's legend, which holds where the data has none."""
+    tree, options = sources.tree, sources.options
     lists, pairs = SplitLists(tree, "segmentation"), []
-    for mask in map(Path, masks):
+    by_first_words = defaultdict(list)  # 21_training.tif has the mask 21_manual1.gif.
+    for path in images.paths:
+        if without_last_word(path) != stem_of(path):
+            by_first_words[without_last_word(path)].append(path)
+    for mask in map(Path, sources.masks):
         stems = image_names(mask.name)
         image = next(filter(None, (images.find(stem, mask, split_of_path(mask, tree.path)) for stem in stems)), None)
+        if image is None and len(alike := by_first_words.get(without_last_word(str(mask)), [])) == 1:
+            image = alike[0]
         if splits := omitted.unless_whole(mask, image, lists.splits(mask, Path(image or mask).stem)):
             pairs.append(_Pair(str(image), mask, splits))
+    if not sources.are_masks_chosen:
+        refuse_further_masks(tree, {pair.image: str(pair.mask) for pair in pairs}, omitted.described)
     contents = [_Content.from_json(*facts) for facts in remembered([str(pair.mask) for pair in pairs], "masks", _facts)]
     origin, legend = find_legend(tree) or ("the model", known)
-    if known and legend is known and any(name not in (None, str(value)) for value, name in known.meanings):
+    if known and legend is known and any(name != str(known.value_of(name)) for name in known.classes):
         note(f"{tree.path} has no {LEGEND}: taking its masks' values to mean what they did in training.")
     if legend and not legend.is_coloured and _numbers_were_shuffled(contents):
         raise InputError(
             f"The masks' palettes give one colour different numbers, yet {origin} names numbers. "
             f"Name the colours in {LEGEND}; if the numbers are right, save the masks as grey levels."
         )
-    legend = _with_void(legend or _deduced(tree.path, contents), contents, is_the_datas=legend is not known)
+    is_the_datas = legend is not known
+    legend = _with_void(
+        _with_blends(legend, contents) if legend else _deduced(tree.path, contents), contents, is_the_datas
+    )
+    left_out = options.ignored_among(
+        {*legend.classes, *(str(value) for value, name in legend.meanings if name is None)}
+    )
+    legend = Legend(tuple((value, None if name in left_out else name) for value, name in legend.meanings))
     meanings: dict[Value | None, str | None] = dict(legend.meanings)
     photos = list(map(_photo, pairs, contents, read_headers([pair.image for pair in pairs])))
 
@@ -90,7 +113,8 @@ def read_masks(
 def _facts(path: str) -> list[Any]:
     """A mask's `_Content`, as the cache keeps it."""
     mask = read_mask(path)
-    tones = [[*tone, mask.counts[code]] for code, tone in mask.tones.items()]
+    edges = edge_counts(mask.codes)
+    tones = [[*tone, mask.counts[code], edges.get(code, 0)] for code, tone in mask.tones.items()]
     checksum = zlib.crc32(mask.codes.data, zlib.crc32(ascii(sorted(mask.tones.items())).encode()))
     return [mask.codes.shape, tones, mask.has_palette, checksum]
 
@@ -112,19 +136,48 @@ def _photo(pair: _Pair, content: _Content, header: Header | None) -> Photo:
     )
 
 
+def _tally(contents: list[_Content], is_coloured: bool) -> tuple[Counter[Value], set[Value]]:
+    """Each value's pixels over all masks, and the values that mostly form thin lines or specks."""
+    counts: Counter[Value] = Counter()
+    edges: Counter[Value] = Counter()
+    for content in contents:
+        for tone, count in content.tones.items():
+            value = (tone.colour or _BLACK) if is_coloured else tone.number or 0
+            counts[value] += count
+            edges[value] += content.edges[tone]
+    return counts, {value for value, count in counts.items() if edges[value] > _THIN * count}
+
+
+def _with_blends(legend: Legend, contents: list[_Content]) -> Legend:
+    """In blurred two-tone masks, a value that the legend lacks means what the nearer of the two tones does."""
+    meanings = dict(legend.meanings)
+    nearest = nearest_tones(*_tally(contents, legend.is_coloured))
+    blends = ((value, meanings[main]) for value, main in nearest.items() if value not in meanings and main in meanings)
+    return Legend((*legend.meanings, *blends))
+
+
 def _deduced(root: Path, contents: list[_Content]) -> Legend:
     """Without a legend each value is a class, named after itself."""
-    tones: Counter[Tone] = Counter()
-    for content in contents:
-        tones.update(content.tones)
-    is_coloured = any(tone.number is None for tone in tones) or _palettes_disagree(contents)
-    values: Counter[Value] = Counter()
-    for tone, count in tones.items():
-        values[str(tone.colour) if is_coloured else tone.number or 0] += count
-    if sum(count < _SHARE_OF_A_SPECK * values.total() for count in values.values()) > _MOST_SPECKS:
+    is_coloured = any(tone.number is None for each in contents for tone in each.tones) or _palettes_disagree(contents)
+    values, thin = _tally(contents, is_coloured)
+    if nearest := nearest_tones(values, thin):
+        dark, light = sorted(values.keys() - nearest.keys())
+        note(f"The masks were blurred or compressed: reading their {len(values):,} values as {dark} or {light}.")
+        return _with_blends(Legend(((dark, str(dark)), (light, str(light)))), contents)
+    specks = {value for value, count in values.items() if count < _SHARE_OF_A_SPECK * values.total()}
+    are_numbered = not is_coloured and max(values.keys() - {IGNORED}, default=0) < 2 * len(values)  # type: ignore[operator]
+    is_blurred = _MOST_THIN < len(thin) < len(values) < 2 * len(thin) and not are_numbered
+    if len(specks) > _MOST_SPECKS or is_blurred:
         raise InputError(
             f"The masks in {root} have {len(values):,} values, many on very few pixels, as smoothed edges have. "
             f"Save them without smoothing; if these are classes, list them in a {LEGEND}."
+        )
+    if values.keys() == {0, 1, IGNORED} and not any(
+        {1, IGNORED} <= {tone.number for tone in each.tones} for each in contents
+    ):
+        raise InputError(
+            f"Some masks in {root} hold 1 and others {IGNORED}, which may be the same class or pixels to ignore. "
+            f'Say which in a {LEGEND}: {{"background": 0, "object": [1, {IGNORED}]}} or ["background", "object"].'
         )
     has_void = IGNORED in values and not _are_shades(values)
     if has_void:

@@ -11,9 +11,10 @@ from .boxes import fit_to_images
 from .coco import read_coco
 from .files import Images
 from .legend import IGNORED, Legend
+from .mask_search import several_masks
 from .masks import read_masks
 from .omissions import Omissions
-from .samples import Annotated, AnnotatedIndex
+from .samples import Annotated, AnnotatedIndex, Masked
 from .sources import Sources
 from .unread import refuse_unread_formats
 from .voc import read_voc
@@ -30,9 +31,13 @@ def read_annotated(sources: Sources, name: str, task: str, legend: Legend | None
     images, omitted = Images(tree.path, sources.photos), Omissions()
     samples: Sequence[Annotated]
     if task == "detect":
-        samples = fit_to_images(read_voc(tree, images, omitted) + read_coco(sources.coco, images, omitted))
+        stated = read_voc(tree, images, omitted) + read_coco(sources.coco, images, omitted)
+        left_out = sources.options.ignored_among({box.label for each in stated for box in each.boxes})
+        samples = fit_to_images(
+            [each._replace(boxes=[box for box in each.boxes if box.label not in left_out]) for each in stated]
+        )
     else:
-        samples, legend = read_masks(tree, sources.masks, images, omitted, legend)
+        samples, legend = read_masks(sources, images, omitted, legend)
     omitted.report(images.paths)
     if not any(sample.present for sample in samples):
         refuse_unread_formats(tree)
@@ -49,13 +54,15 @@ def read_annotated(sources: Sources, name: str, task: str, legend: Legend | None
     if legend and len(classes) > IGNORED:
         raise InputError(f"The masks in {tree.path} have {len(classes):,} classes, and the limit is {IGNORED}.")
     samples = [replace(sample, label=min(sample.present, key=sizes.__getitem__, default="")) for sample in samples]
-    return AnnotatedIndex(tree.path, name, list(samples), classes, {}, task=task, legend=legend)
+    return AnnotatedIndex(tree.path, name, list(samples), classes, {}, task=task, legend=legend, masks=sources.choice)
 
 
 def _refuse_repeats(samples: Sequence[Annotated]) -> None:
     first: dict[tuple[str, str | None], Annotated] = {}
     for sample in samples:
         if (other := first.setdefault((sample.path, sample.split), sample)) is not sample:
+            if isinstance(sample, Masked):
+                raise InputError(several_masks(sample.path, other.source, sample.source))
             raise InputError(
                 f"{sample.path} is described twice, in {other.source} and in {sample.source}. Keep one of them."
             )

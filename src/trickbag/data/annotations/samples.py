@@ -11,7 +11,7 @@ class Box(NamedTuple):
     label: str
     corners: tuple[float, ...]  # Left, top, right and bottom, in pixels.
     difficult: bool = False  # Trained on, but neither demanded nor punished in scoring.
-    crowd: bool = False  # Many objects in one box: not trained on, and scored like a difficult one.
+    crowd: bool = False  # Many objects in one box: not trained on. No box within it counts in scoring.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,7 +29,7 @@ class Annotated(Sample):
     def signature(self) -> str:
         return "\t".join(self.present)
 
-    def may_copy(self, other: Sample, is_mirrored: bool) -> bool:
+    def may_copy(self, other: Sample) -> bool:
         """Two frames of one camera may differ by just a small object."""
         return self.signature == other.signature
 
@@ -54,3 +54,4 @@ class Masked(Annotated):
 @dataclass(frozen=True, kw_only=True)
 class AnnotatedIndex(Index):
     legend: Legend | None = None  # Of masks.
+    masks: str | None = None  # What --masks chose, as it is stored.

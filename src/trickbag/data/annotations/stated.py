@@ -1,7 +1,7 @@
 """Boxes as a file states them, and the signs that they are not in their image's pixels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import mul
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from ..index import SplitName, nfc
 from .samples import Box
 
 BOXES_AS_EVIDENCE = 10
+_ANGLES = ("rotation", "angle", "theta", "rotate", "rotation_angle")
 _LEAST_REACH, _MOST_REACH = 0.75, 1.05  # Where the farthest box ends, as a share of the frame that it was drawn in.
 
 _Shape = tuple[float, ...]
@@ -25,6 +26,7 @@ class Stated(NamedTuple):
     split: SplitName | None
     shape: tuple[float, float]  # Zeros if the file does not say.
     boxes: list[Box]
+    origin: tuple[float, ...] = (0, 0)  # The left and top of a box in the image's corner. Pascal VOC counts from 1.
 
 
 def make_box(label: Any, corners: Sequence[Any], *, difficult: bool = False, crowd: bool = False) -> Box:
@@ -38,6 +40,28 @@ def make_box(label: Any, corners: Sequence[Any], *, difficult: bool = False, cro
     if len(numbers) != 4 or not all(map(math.isfinite, numbers)):
         raise ValueError(f"a box of {name} needs four numbers, and has {list(corners)}")
     return Box(name, numbers, difficult, crowd)
+
+
+def rotated(box: Box, fields: Mapping[str, Any]) -> Box:
+    """The upright box around one that CVAT has turned about its centre. Other turns are refused, never dropped."""
+    turns = {name: float(fields[name] or 0) for name in fields if name.lower() in _ANGLES}
+    for name, angle in turns.items():
+        if not math.isfinite(angle) or (angle and name != "rotation"):
+            raise ValueError(
+                f"a box of {box.label} has the {name} {angle:g}, and only CVAT's rotation in degrees is read"
+            )
+    if not (degrees := turns.get("rotation")):
+        return box
+    left, top, right, bottom = box.corners
+    cos, sin = (abs(round(part(math.radians(degrees)), 12)) for part in (math.cos, math.sin))
+    width, height = abs(right - left), abs(bottom - top)
+    x, y, across, down = (
+        (left + right) / 2,
+        (top + bottom) / 2,
+        (width * cos + height * sin) / 2,
+        (width * sin + height * cos) / 2,
+    )
+    return box._replace(corners=(x - across, y - down, x + across, y + down))
 
 
 def in_pixels(stated: Sequence[Stated], shapes: Sequence[_Shape | None]) -> Sequence[Stated]:
@@ -95,4 +119,5 @@ def _fill(images: list[tuple[Stated, _Shape]]) -> bool:
 
 def _scaled(stated: Stated, shape: _Shape) -> Stated:
     factors = (shape[1] / stated.shape[1], shape[0] / stated.shape[0]) * 2
-    return stated._replace(boxes=[box._replace(corners=tuple(map(mul, box.corners, factors))) for box in stated.boxes])
+    boxes = [box._replace(corners=tuple(map(mul, box.corners, factors))) for box in stated.boxes]
+    return stated._replace(boxes=boxes, origin=tuple(map(mul, stated.origin, factors)))

@@ -11,7 +11,7 @@ from ..scan import Folder
 from .files import Images, SplitLists, reading, split_of_path
 from .omissions import Omissions
 from .samples import Box
-from .stated import Stated, make_box
+from .stated import Stated, make_box, rotated
 
 
 def voc_files(tree: Folder) -> Iterator[tuple[Path, Element]]:
@@ -41,13 +41,20 @@ def read_voc(tree: Folder, images: Images, omitted: Omissions) -> list[Stated]:
         image = next(filter(None, (images.find(name, file, split_of_path(file, tree.path)) for name in names)), None)
         splits = omitted.unless_whole(file, image, lists.splits(file, file.stem))
         stated += [Stated(file, str(image), split, (height, width), boxes) for split in splits]
-    return stated
+    # Many tools write VOC's form with pixels counted from 0, or with fractions. One such corner gives them away.
+    corners = [at for each in stated for box in each.boxes for at in box.corners]
+    counts_from_one = all(at >= 1 and at.is_integer() for at in corners)
+    return [each._replace(origin=(1, 1)) for each in stated] if counts_from_one else stated
 
 
 def _box(element: Element) -> Box:
+    if element.find("robndbox") is not None:
+        raise ValueError("it has a rotated box, <robndbox>, and only upright boxes and CVAT's rotation are read")
     corners = [element.findtext(f"bndbox/{name}") for name in ("xmin", "ymin", "xmax", "ymax")]
     difficult = (element.findtext("difficult") or "").strip().lower() in ("1", "true")
-    return make_box(element.findtext("name"), corners, difficult=difficult)
+    fields = {part.tag: part.text for part in (*element, *element.iterfind("bndbox/*"))}
+    fields |= {part.findtext("name", ""): part.findtext("value") for part in element.iterfind("attributes/attribute")}
+    return rotated(make_box(element.findtext("name"), corners, difficult=difficult), fields)
 
 
 def _number(text: str | None) -> float:

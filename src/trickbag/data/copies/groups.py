@@ -12,6 +12,8 @@ from ..remembered import cached_json
 from .candidates import candidate_pairs
 from .matching import matches
 
+_MIRRORED_BY_MISTAKE = 0.02  # At most, as a share of the images.
+
 
 def equal_groups(keys: Iterable[Hashable]) -> list[list[int]]:
     """The places of each key that occurs more than once."""
@@ -43,6 +45,15 @@ def find_copies(samples: Sequence[Sample], digests: np.ndarray, thumbnails: np.n
     return rows[distinct]
 
 
+def _plausible(samples: Sequence[Sample], pairs: np.ndarray) -> np.ndarray:
+    """Where many pictures are mirrored into another class, as left and right hands are, these are no copies."""
+    both = [(samples[first], samples[second]) for first, second, _ in pairs.tolist()]
+    is_kept = np.array([one.may_copy(other) for one, other in both], dtype=bool)
+    changes_label = np.array([one.label != other.label for one, other in both], dtype=bool) & (pairs[:, 2] == 1)
+    mirroring_matters = changes_label.sum() > _MIRRORED_BY_MISTAKE * len(samples)
+    return pairs[is_kept & ~(changes_label & mirroring_matters)]
+
+
 def _leaders(samples: Sequence[Sample], thumbnails: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """A picture joins a leader that it matches itself, so small differences do not add up along a chain.
 
@@ -52,8 +63,7 @@ def _leaders(samples: Sequence[Sample], thumbnails: np.ndarray, rows: np.ndarray
     leaders, rank = np.arange(len(samples)), np.zeros(len(samples), np.int64)
     rank[rows] = np.arange(len(rows))
     while len(rows) > 1:
-        pairs = candidate_pairs(thumbnails, rows)
-        pairs = pairs[[samples[first].may_copy(samples[second], turn) for first, second, turn in pairs.tolist()]]
+        pairs = _plausible(samples, candidate_pairs(thumbnails, rows))
         neighbours = defaultdict(set)
         for first, second, _ in pairs[matches(lambda row: samples[row].path, pairs)].tolist():
             neighbours[first].add(second)

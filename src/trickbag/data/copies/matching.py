@@ -40,10 +40,10 @@ _TONES, _MAIN_TONES, _MOST_FLATNESS = 16, 3, 0.8
 _MOST_PLAIN_MISMATCH = 0.008
 _MOST_MISMATCH = 0.13
 _MISMATCH_FOR_INTRICACY = 0.7
-_RESAMPLING_ERROR = 0.15
+_RESAMPLING_ERROR = 0.4
 
 # Errors, over what compression and resampling may explain.
-_MOST_EXCESS, _MOST_SPOT = 0.65, 2.5
+_MOST_EXCESS, _MOST_SPOT = 0.48, 2.5
 
 
 class _Reduced(NamedTuple):
@@ -142,7 +142,7 @@ def _agree_finely(one: _Reduced, other: _Reduced, warp: np.ndarray, is_still: bo
     spectra = np.fft.rfft2(np.concatenate([ours, theirs]) * window) / len(window)
     expected = noise * response + _RESAMPLING_ERROR * (np.abs(spectra) ** 2).sum(0) + 1e-9
     excess = (np.abs(spectra[0] - spectra[1]) ** 2 / expected)[response > 0.1].mean()
-    return excess < _MOST_EXCESS * max(1, 96 / side) ** 0.7  # Tiny images lose more in resampling.
+    return excess < _MOST_EXCESS * max(1, 96 / side) ** 0.4  # Tiny images lose more in resampling.
 
 
 @cache

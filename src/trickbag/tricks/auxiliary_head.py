@@ -1,4 +1,4 @@
-"""A second head for mirrored images, which makes flips safe whatever the labels mean."""
+"""A second head for augmented images, which makes flips and crops safe whatever the labels mean."""
 
 import copy
 from collections.abc import Sequence
@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from .overriding import overriding_forward
 
 
-class MirrorHead(nn.ModuleList):
-    """Auxiliary copies of a network's last layers, to be trained on the mirrored images and then thrown away.
+class AuxiliaryHead(nn.ModuleList):
+    """Copies of a network's last layers, to be trained on the mirrored or cropped images and then thrown away.
 
-    The layers before them learn from both sides. The network's own head sees no mirrored image, so it is never told
-    that a left arrow points right. Give the optimiser these parameters too.
+    The layers before them learn from every image. The network's own head sees only those that are whole, so it is never
+    told that a left arrow points right, or that a part has a defect which was cut off. Optimise these parameters too.
     """
 
     def __init__(self, layers: Sequence[nn.Module]) -> None:

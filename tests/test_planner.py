@@ -64,7 +64,7 @@ def test_a_new_head_starts_with_small_logits(name):
 
 
 @pytest.mark.parametrize(
-    ("images", "passes", "model"), [(200, 400, "mobile"), (200, 600, "convne"), (20, 100, "mobile")]
+    ("images", "passes", "model"), [(2000, 4000, "mobile"), (2000, 6000, "convne"), (200, 2000, "mobile")]
 )
 def test_the_large_network_is_chosen_only_with_time_to_spare(images, passes, model):
     """A plan that barely fits is refused as soon as the machine proves a little slower."""

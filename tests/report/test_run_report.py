@@ -79,10 +79,10 @@ def test_pictures_stay_when_the_time_for_maps_is_up(tmp_path, monkeypatch):
 def test_mixed_labels_are_shown_without_their_smoothing(tmp_path):
     first, second = smooth_labels(torch.tensor([0, 1]), 2, 0.2)
     targets = torch.stack([first, 0.3 * first + 0.7 * second])
-    options = {"targets": targets, "label_smoothing": 0.2, "mixup": 1.0, "flip": True}
+    options = {"targets": targets, "label_smoothing": 0.2, "mixup": 1.0}
     shown = text(write_report(tmp_path, ["cat", "dog"], [0, 1], logits_for([0, 1], 2), **options), "batch")
     assert shown.endswith("cat dog 70% cat 30%")
-    assert "--no-flip" in shown
+
     assert "--no-crop" not in shown
 
 

@@ -98,10 +98,10 @@ def test_groups_and_copies_stay_on_one_side(train, root):
 
 def test_the_test_split_is_scored_and_decides_nothing(train, root):
     make_classes(root / "train", {"blue": 15, "red": 15})
-    without = train(root, epochs=5)
+    without = train(root, epochs=8)
     make_classes(root / "test", {"blue": 2, "red": 2}, seed=1)
     save(noisy(COLORS["blue"], np.random.default_rng(5)), root / "test/red/mislabelled.png")
-    run = train(root, epochs=5)
+    run = train(root, epochs=8)
     assert [run.metrics[key] for key in ("top1", "images", "test_top1", "test_images")] == [100, 6, 80, 5]
     assert same_weights(run, without)
     assert run.card.temperature == without.card.temperature

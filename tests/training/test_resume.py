@@ -16,9 +16,11 @@ import numpy as np
 import pytest
 import torch
 from pictures import QUICK, make_classes, same_weights, weights
+from scenes import scene, write
 
 import trickbag
 from trickbag import InputError, TrainingDiverged
+from trickbag.data import dataset, layouts
 from trickbag.interrupts import Terminated
 from trickbag.planner import budget
 from trickbag.runs.claim import holding
@@ -204,6 +206,19 @@ def test_a_run_that_goes_bad_keeps_its_last_good_checkpoint(shapes, tmp_path, mo
     with pytest.raises(TrainingDiverged):
         trickbag.train(shapes, out=tmp_path, checkpoint_every=EVERY_STEP, **LONG)
     assert read_checkpoint(tmp_path).facts["step"] == 7
+
+
+def test_a_resumed_run_keeps_a_split_that_todays_rules_would_not_make(tmp_path, monkeypatch):
+    copies = {f"{'ab'[n % 2]}/patient{n // 4}-{n}.{form}": scene(n) for n in range(16) for form in ("png", "jpg")}
+    write(tmp_path / "data", copies)
+    with monkeypatch.context() as earlier_rules:
+        earlier_rules.setattr(dataset, "find_copies", lambda samples, *_: np.arange(len(samples)))
+        earlier_rules.setattr(layouts, "with_groups", lambda index, *_: index)
+        unbroken = trickbag.train(tmp_path / "data", out=tmp_path / "unbroken", **LONG)
+        with stopped_in(4):
+            trickbag.train(tmp_path / "data", out=tmp_path / "run", **LONG)
+    assert same_weights(trickbag.resume(tmp_path / "run"), unbroken)
+    assert trickbag.train(tmp_path / "data", out=tmp_path / "new", **QUICK).split["val"] != unbroken.split["val"]
 
 
 def test_a_checkpoint_that_falls_on_a_bad_batch_comes_as_soon_as_the_run_is_well(shapes, tmp_path, monkeypatch):

@@ -310,7 +310,7 @@ def test_other_files_of_labels_are_refused_but_captions_are_not(tmp_path):
 
 @pytest.mark.parametrize(("stated", "drawn_on"), [(2, 2), (0.5, 0.5), (2, 1), (0.5, 1)])
 def test_boxes_are_scaled_where_the_image_was_resized_after_labelling(tmp_path, stated, drawn_on):
-    boxes = [("cat", 2 * step, step, 10 + 2 * step, 10 + step) for step in range(10)]
+    boxes = [("cat", 2 * step, step // 2 * 2, 10 + 2 * step, 10 + step // 2 * 2) for step in range(10)]
     picture(tmp_path / "a.jpg")
     drawn = [(name, *(drawn_on * at for at in corners)) for name, *corners in boxes]
     write_voc(tmp_path / "a.xml", drawn, shape=(20 * stated, 30 * stated))

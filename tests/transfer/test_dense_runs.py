@@ -208,7 +208,11 @@ def test_every_option_changes_the_weights_or_is_refused(train, boxes, tmp_path):
         with pytest.raises(InputError, match="cannot apply"):
             train(boxes, **{option: value})
     elsewhere = {"backbone", "weights", "pretrained", "time", "pace", "device", "compile", "winograd"}
-    assert OPTIONS.keys() - CHANGES.keys() - REFUSALS.keys() == elsewhere | {"validate_every", "checkpoint_every"}
+    assert OPTIONS.keys() - CHANGES.keys() - REFUSALS.keys() == elsewhere | {
+        "validate_every",
+        "checkpoint_every",
+        "masks",
+    }
 
 
 def test_classification_refuses_the_options_of_a_head(shapes, tmp_path):

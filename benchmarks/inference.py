@@ -18,9 +18,9 @@ import trickbag
 
 def main():
     run = trickbag.load(sys.argv[1], device="cpu")
-    view = np.random.default_rng(0).integers(256, size=(1, *run.card.preprocess.size, 3), dtype=np.uint8)
+    view = np.random.default_rng(0).integers(256, size=(1, *run.metadata.preprocess.size, 3), dtype=np.uint8)
     fused = timm.utils.reparameterize_model(timm.create_model(f"local-dir:{run.path}", pretrained=True).eval())
-    image = torch.randn(1, 3, *run.card.preprocess.size)
+    image = torch.randn(1, 3, *run.metadata.preprocess.size)
     last = timm.utils.reparameterize_model(fused).to(memory_format=torch.channels_last)
     calls = {
         "PyTorch, timm's fusion": lambda: fused(image),

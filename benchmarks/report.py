@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("--size", required=True)
     options = vars(parser.parse_args())
 
-    for needed_anyway in ("trickbag.runs.run", "trickbag.data.dataset"):
+    for needed_anyway in ("trickbag.inference.run", "trickbag.data.dataset"):
         import_module(needed_anyway)
     started = time.monotonic()
     import_module("trickbag.report")

@@ -10,7 +10,7 @@ from rectangles import DENSE, make_boxes, make_masks, write
 
 import trickbag
 from trickbag.interrupts import Terminated
-from trickbag.planner import budget
+from trickbag.planning import budget
 from trickbag.tasks.classify import Classify
 from trickbag.tasks.dense import DenseTask
 

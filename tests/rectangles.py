@@ -87,7 +87,7 @@ def with_palette(mask, colours):
 
 
 def save_turned(upright, path, orientation):
-    """Store the pixels so that the EXIF orientation sets them upright again; returns the stored ones."""
+    """ImageStore the pixels so that the EXIF orientation sets them upright again; returns the stored ones."""
     stored = {3: upright[::-1, ::-1], 5: upright.swapaxes(0, 1), 6: np.rot90(upright), 8: np.rot90(upright, -1)}
     stored |= {2: upright[:, ::-1], 4: upright[::-1]}
     stored[7] = stored[5][::-1, ::-1]

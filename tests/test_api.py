@@ -21,7 +21,7 @@ def test_predict_keeps_all_probabilities_only_if_they_are_wanted(trained, shapes
     whole = trickbag.predict(trained, shapes / "val")
     assert all(row.pop("probabilities") for row in whole)
     assert trickbag.predict(trained, shapes / "val", probabilities=False) == whole
-    monkeypatch.setattr("trickbag.summaries.summarize", lambda _, rows, *__: " ".join(rows[0]))
+    monkeypatch.setattr("trickbag.cli.summaries.summarize", lambda _, rows, *__: " ".join(rows[0]))
     assert shell("predict", trained.path, shapes / "val")[1] == "path label probability\n"
 
 

@@ -12,8 +12,8 @@ import pytest
 from pictures import make_classes
 from rectangles import make_boxes
 
-from trickbag.arguments import parse
 from trickbag.cli import main
+from trickbag.cli.arguments import parse
 
 QUICK = ["--no-pretrained", "--size", "16", "--epochs", "4"]
 

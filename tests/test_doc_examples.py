@@ -14,8 +14,8 @@ from torch.distributed.run import get_args_parser
 
 import trickbag
 from trickbag.ablation.questions import Questions
-from trickbag.arguments import parse
 from trickbag.cli import main
+from trickbag.cli.arguments import parse
 from trickbag.data.layouts import read_index
 from trickbag.recipe import Choices
 

@@ -19,14 +19,14 @@ from safetensors.torch import save_file
 import trickbag
 from trickbag import InputError
 from trickbag.deploy import export as export_module
-from trickbag.deploy import int8, quantizer, run_data
+from trickbag.deploy import int8, run_data
 from trickbag.deploy.conversion import to_onnx
 from trickbag.deploy.equalize import equalize
+from trickbag.deploy.gptq import round_weights
 from trickbag.deploy.inspection import measure_extremes
-from trickbag.deploy.rounding import round_weights
-from trickbag.deploy.runtime import OnnxModel, feed
+from trickbag.inference.onnx import OnnxModel, feed
+from trickbag.inference.run import Run
 from trickbag.runs.metrics import scores
-from trickbag.runs.run import Run
 
 
 @pytest.fixture(scope="module")
@@ -52,10 +52,10 @@ def test_the_file_stands_alone_with_a_free_batch_axis_and_no_local_paths(exporte
     session = onnxruntime.InferenceSession(alone)
     for count in (1, 3):
         images = torch.rand(count, 3, 16, 16)
-        expected = trained.model((images - 0.5) / 0.5) / trained.card.temperature
+        expected = trained.model((images - 0.5) / 0.5) / trained.metadata.temperature
         assert session.run(None, {"images": images.numpy()})[0] == pytest.approx(expected.detach().numpy(), abs=1e-3)
-    card = json.loads(session.get_modelmeta().custom_metadata_map["trickbag"])
-    assert (card["classes"], card["resize"], card["form"]) == (["blue", "green", "red"], "squash", "fused")
+    metadata = json.loads(session.get_modelmeta().custom_metadata_map["trickbag"])
+    assert (metadata["classes"], metadata["resize"], metadata["form"]) == (["blue", "green", "red"], "squash", "fused")
     content = (tmp_path / "model.onnx").read_bytes()
     assert not [text for text in ("site-packages", ".py", str(tmp_path.parent)) if text.encode() in content]
 
@@ -175,7 +175,7 @@ def fragile(fragile_and_its_graph, monkeypatch):
 @pytest.mark.parametrize("equalized", [True, False])
 def test_a_collapse_in_int8_is_repaired(fragile, monkeypatch, equalized):
     if not equalized:
-        monkeypatch.setattr(quantizer, "equalize", lambda *_: None)
+        monkeypatch.setattr(int8, "equalize", lambda *_: None)
     result = trickbag.export(fragile, int8=True)
     assert result["top1"] >= result["top1_source"] - 1 > 60
     assert result["float_layers"] in ([0] if equalized else [1, 2, 4])
@@ -214,7 +214,7 @@ def test_careful_rounding_stays_on_the_grid_and_beats_plain_rounding_on_related_
 
 
 def test_a_collapse_beyond_repair_writes_nothing(fragile, monkeypatch):
-    monkeypatch.setattr(quantizer, "equalize", lambda *_: None)
+    monkeypatch.setattr(int8, "equalize", lambda *_: None)
     attempts = export_module.int8_attempts
     monkeypatch.setattr(export_module, "int8_attempts", lambda *arguments: [next(attempts(*arguments))])
     before = set(fragile.iterdir())
@@ -269,7 +269,7 @@ def test_the_run_is_scored_again_only_if_it_or_its_images_changed(
 
 
 def test_a_sample_of_a_large_set_shows_a_collapse_and_the_whole_set_scores_the_file(fragile, forwarded, monkeypatch):
-    monkeypatch.setattr(quantizer, "equalize", lambda *_: None)
+    monkeypatch.setattr(int8, "equalize", lambda *_: None)
     monkeypatch.setattr(export_module, "_SCREENING_IMAGES", 3)
     assert trickbag.export(fragile, int8=True)["images"] == 18
     first, *_, last = (count for model, count in forwarded.items() if isinstance(model, OnnxModel))

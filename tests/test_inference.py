@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch import nn
 
-from trickbag.models.inference import fixed_weights
+from trickbag.models.kernels import fixed_weights
 
 
 class Mixed(nn.Module):

@@ -3,8 +3,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import trickbag
-from trickbag.models.anatomy import heads, measure
-from trickbag.models.workarounds import workarounds
+from trickbag.models.kernels import workarounds
+from trickbag.models.structure import heads, measure
 
 
 def on_meta(name, classes=1000):

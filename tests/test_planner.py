@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from trickbag.models import create_model
-from trickbag.planner import defaults
-from trickbag.planner.budget import Budget
-from trickbag.planner.network import build_network
-from trickbag.planner.start import Start
-from trickbag.planner.survey import Survey
+from trickbag.planning import defaults
+from trickbag.planning.budget import Budget
+from trickbag.planning.network import build_network
+from trickbag.planning.start import Start
+from trickbag.planning.survey import Survey
 from trickbag.recipe import Choices
 
 

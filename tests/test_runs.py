@@ -28,7 +28,7 @@ def test_timm_loads_the_folder_and_its_transform_gives_our_probabilities(trained
     logits = model(transform(Image.fromarray(red))[None])
     (ours,) = trickbag.load(trained.path).predict(red)
     assert model.pretrained_cfg["label_names"] == ["blue", "green", "red"]
-    expected = (logits / trained.card.temperature).softmax(1)[0].tolist()
+    expected = (logits / trained.metadata.temperature).softmax(1)[0].tolist()
     assert list(ours["probabilities"].values()) == pytest.approx(expected, abs=1e-4)
 
 
@@ -193,7 +193,7 @@ def test_a_newer_format_asks_for_an_upgrade(trained, tmp_path):
 
 def test_progress_never_goes_back(trained, monkeypatch):
     shown = []
-    monkeypatch.setattr("trickbag.runs.predictor.progress", lambda _: nullcontext(shown.append))
-    monkeypatch.setattr(trained, "pixels_a_batch", 4 * 16 * 16)
+    monkeypatch.setattr("trickbag.inference.predictor.progress", lambda _: nullcontext(shown.append))
+    monkeypatch.setattr(trained, "pixels_per_batch", 4 * 16 * 16)
     trained.predict([np.zeros((8, 8), np.uint8)] * 10)
     assert shown == [0.4, 0.8, 1]

@@ -8,10 +8,10 @@ from .errors import InputError, TrainingDiverged, did_you_mean
 if TYPE_CHECKING:
     from . import tricks
     from .api import ablate, check, evaluate, export, load, predict, resume, train
+    from .inference.run import Run
     from .models import create_model
     from .recipe import Recipe
     from .reparam import expand, fuse
-    from .runs.run import Run
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,7 +36,7 @@ __all__ = [
 # Imported on first use, so that --help and prediction from an ONNX file never wait for PyTorch.
 _HOMES = {
     "Recipe": "recipe",
-    "Run": "runs.run",
+    "Run": "inference.run",
     "create_model": "models",
     "expand": "reparam",
     "fuse": "reparam",

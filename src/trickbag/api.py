@@ -20,18 +20,18 @@ from .data.index import Index
 from .data.layouts import DEMO, is_folder, read_index
 from .data.options import DataOptions
 from .data.preprocess import Source
+from .distributed import World, init_distributed, is_under_torchrun
 from .errors import InputError, did_you_mean, user_path
+from .inference.evaluation import score
+from .inference.predictor import Predictor
 from .recipe import Choices, flag
 from .recipe.options import MAY_CHANGE, parse_option
 from .runs.claim import claiming, holding, is_unfinished, remove_checkpoint, was_killed_at_the_end
-from .runs.evaluation import score
 from .runs.folder import CONFIG, METRICS, RECIPE, REQUEST, STUDY, WEIGHTS, read_json
-from .runs.predictor import Predictor
 from .runs.request import Request, stored_reading
-from .team import Team, is_under_torchrun, joining_team
 
 if TYPE_CHECKING:
-    from .runs.run import Run
+    from .inference.run import Run
 
 StrPath = str | os.PathLike[str]  # An open run or export is one too.
 Names = str | Iterable[str] | None
@@ -56,8 +56,8 @@ def resume(run: StrPath, *, data: StrPath | None = None, **options: Any) -> Any:
     """
     started, folder = time.monotonic(), user_path(run, "a run folder")
     changes = Choices(options).options
-    with joining_team() as team, ExitStack() as held:
-        request = team.from_leader(lambda: _reopen(folder, held))
+    with init_distributed() as world, ExitStack() as held:
+        request = world.on_main(lambda: _reopen(folder, held))
         if fixed := [name for name in changes if name not in (request.may_change if request else MAY_CHANGE)]:
             raise InputError(f"{folder} cannot change {flag(fixed[0])} halfway. Start anew.")
         if request is None:
@@ -69,12 +69,10 @@ def resume(run: StrPath, *, data: StrPath | None = None, **options: Any) -> Any:
         if has_moved and not data:
             raise InputError(f"The data of {folder} is no longer in {request.data}. Say where it is with --data.")
         # The stored task settles a layout that has come to be refused as ambiguous since the run began.
-        index = _read_for_training(
-            data or request.data, request.given | team.from_leader(lambda: stored_reading(folder))
-        )
-        if has_moved and data and team.is_leader:
+        index = _read_for_training(data or request.data, request.given | world.on_main(lambda: stored_reading(folder)))
+        if has_moved and data and world.is_main:
             replace(request, data=_whereabouts(data)).write(folder)
-        return _carry_out(replace(request, options=request.options | changes), index, folder, started, team)
+        return _carry_out(replace(request, options=request.options | changes), index, folder, started, world)
 
 
 def ablate(
@@ -122,11 +120,11 @@ def load(model: StrPath, *, device: str = "auto") -> Predictor:
         return model
     path = _model_path(model)
     if path.is_file():
-        from .deploy.runtime import OnnxModel
+        from .inference.onnx import OnnxModel
 
         return OnnxModel(path, device)
     with _importing():
-        from .runs.run import Run
+        from .inference.run import Run
 
     return Run.open(path, device)
 
@@ -162,10 +160,10 @@ def evaluate(
     started = time.monotonic()
     _check_is_data(data)
     predictor = load(model, device=device)
-    options = predictor.card.data_options
+    options = predictor.metadata.data_options
     if given := Choices({"masks": masks, "ignore": ignore}).options:
         options = DataOptions.among({"task": options.task} | given)
-    index = _read(data, replace(options, group_column=(NO_GROUPS,)), predictor.card.legend)
+    index = _read(data, replace(options, group_column=(NO_GROUPS,)), predictor.metadata.legend)
     return score(predictor, index, split) | {"seconds": round(time.monotonic() - started, 2)}
 
 
@@ -193,7 +191,7 @@ def export(
             raise InputError(f"{target} exists and is not an earlier export. Choose another --out.") from None
     with _importing():
         from .deploy.export import export_run
-        from .runs.run import Run
+        from .inference.run import Run
 
     return export_run(Run.open(folder), target, int8, data)
 
@@ -268,15 +266,15 @@ def _whereabouts(data: StrPath) -> str:
 
 def _begin(data: StrPath, request: Request, out: StrPath | None, started: float) -> Any:
     out = None if out is None else user_path(out, "a new folder")
-    with joining_team() as team, ExitStack() as held:
+    with init_distributed() as world, ExitStack() as held:
         index = _read_for_training(data, request.given)
         name = f"{index.name}-study" if request.study else index.name
         # torchrun restarts a failed run with the same command, which must find its folder again.
         claim = claiming(out, name, index.folders, request, carries_on=bool(request.study) or is_under_torchrun())
-        return _carry_out(request, index, team.from_leader(lambda: held.enter_context(claim)), started, team)
+        return _carry_out(request, index, world.on_main(lambda: held.enter_context(claim)), started, world)
 
 
-def _carry_out(request: Request, index: Index, folder: Path, started: float, team: Team) -> Any:
+def _carry_out(request: Request, index: Index, folder: Path, started: float, world: World) -> Any:
     questions = Questions(**request.study) if request.study else None
     choices = questions.base(request) if questions else request.choices()
     if request.data == DEMO and not choices.given.keys() & {"model", "weights"}:
@@ -287,11 +285,11 @@ def _carry_out(request: Request, index: Index, folder: Path, started: float, tea
         with _importing():
             from .ablation.study import Study
 
-        return Study(choices, questions, index, folder, started, team).run()
+        return Study(choices, questions, index, folder, started, world).run()
     with _importing():
         from .training.job import train_run
 
-    return train_run(choices, index, folder, started, team)
+    return train_run(choices, index, folder, started, world)
 
 
 def _reopen(folder: Path, held: ExitStack) -> Request | None:

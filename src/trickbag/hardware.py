@@ -8,15 +8,15 @@ import torch
 from torch import nn
 
 from .allocator import keeping_freed_memory
+from .distributed import SINGLE_PROCESS, World, local_rank
 from .errors import InputError
-from .team import ALONE, Team, local_rank
 
 
 @dataclass(frozen=True)
 class Hardware:
     device: torch.device
     fast_precision: str
-    team: Team = ALONE
+    world: World = SINGLE_PROCESS
 
     @property
     def is_gpu(self) -> bool:
@@ -57,10 +57,10 @@ class Hardware:
             torch.backends.cudnn.benchmark = benchmark
 
 
-def find_hardware(name: str = "auto", team: Team = ALONE) -> Hardware:
+def find_hardware(name: str = "auto", world: World = SINGLE_PROCESS) -> Hardware:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    if team.size > 1 and name == "mps":
+    if world.size > 1 and name == "mps":
         raise InputError("Apple's MPS cannot be shared by several ranks. Run without torchrun, or use --device cpu.")
     if name.startswith("cuda") and local_rank() is not None:  # Whichever GPU a recipe names, each rank has its own.
         name = f"cuda:{local_rank()}"
@@ -68,12 +68,12 @@ def find_hardware(name: str = "auto", team: Team = ALONE) -> Hardware:
     if device.type == "cpu":
         # Emulated bfloat16 is slower than float32.
         native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        return Hardware(device, "bfloat16" if native else "float32", team)
+        return Hardware(device, "bfloat16" if native else "float32", world)
     if device.type == "cuda" and (device.index or 0) < torch.cuda.device_count():
         capability = torch.cuda.get_device_capability(device)[0]
         if local_rank() is not None:
             torch.cuda.set_device(device)
-        return Hardware(device, "bfloat16" if capability >= 8 else "float16" if capability == 7 else "float32", team)
+        return Hardware(device, "bfloat16" if capability >= 8 else "float16" if capability == 7 else "float32", world)
     if device.type == "mps" and torch.backends.mps.is_available():
         return Hardware(device, "float32")
     raise InputError(f"PyTorch finds no {name} device on this machine. Use --device auto or --device cpu.")

@@ -17,7 +17,7 @@ from trickbag import InputError
 from trickbag.ablation.design import Design
 from trickbag.ablation.runner import Result, Runner
 from trickbag.ablation.study import Study
-from trickbag.planner import budget
+from trickbag.planning import budget
 from trickbag.recipe import read_recipe
 from trickbag.tasks.classify import Classify
 from trickbag.tasks.memo import FeatureMemo

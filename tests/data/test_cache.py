@@ -18,11 +18,13 @@ import pytest
 from pictures import save
 
 from trickbag import InputError
-from trickbag.data import entries, filling, streaming
 from trickbag.data import preprocess as preprocess_module
-from trickbag.data.cache import cached
-from trickbag.data.housekeeping import cache_status, describe_cache
-from trickbag.data.mapped import MappedPixels
+from trickbag.data.cache import entries
+from trickbag.data.cache import store as cache_store
+from trickbag.data.cache import writer as cache_writer
+from trickbag.data.cache.build import cached
+from trickbag.data.cache.status import cache_status, describe_cache
+from trickbag.data.cache.store import MappedPixels
 from trickbag.data.preprocess import Preprocess
 from trickbag.deadline import Deadline
 
@@ -34,7 +36,7 @@ Usage = namedtuple("Usage", "total used free")
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TRICKBAG_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(streaming, "_PAUSES", (0, 0))
+    monkeypatch.setattr(cache_store, "_PAUSES", (0, 0))
     return tmp_path / "cache"
 
 
@@ -102,7 +104,7 @@ def test_a_limit_of_nothing_stores_nothing(files, limit, cache):
 
 def test_images_larger_than_expected_keep_to_the_limit(files, limit, cache, monkeypatch):
     paths, pictures = files()
-    monkeypatch.setattr("trickbag.data.cache._expected_bytes", lambda *_: 100)
+    monkeypatch.setattr("trickbag.data.cache.build._expected_bytes", lambda *_: 100)
     limit(ENTRY // 2)
     assert holds(store := store_of(paths), pictures)
     assert store.pixels is None
@@ -188,8 +190,8 @@ def test_a_disk_that_fills_while_caching_leads_to_streaming(files, monkeypatch, 
     elif fault == "sync":
         monkeypatch.setattr(os, "fsync", failing(errno.ENOSPC))
     else:
-        monkeypatch.setattr(filling, "_BYTES_BETWEEN_LOOKS_AT_THE_DISK", 10_000)
-        monkeypatch.setattr(filling, "usable_disk_space", lambda: -1)
+        monkeypatch.setattr(cache_writer, "_BYTES_BETWEEN_LOOKS_AT_THE_DISK", 10_000)
+        monkeypatch.setattr(cache_writer, "usable_disk_space", lambda: -1)
     assert holds(store_of(paths), pictures)
     assert ("no room" if fault == "others fill it" else "No space left") in capfd.readouterr().err
     assert not list(cache.rglob("pixels*"))
@@ -253,7 +255,7 @@ def test_an_entry_deleted_while_it_is_built(files, cache, monkeypatch):
 STALLED_BUILD = f"""
 import sys, time
 from trickbag.data import cache, filling, preprocess
-filling.Filling.finish = lambda *_: print(flush=True) or time.sleep(60)
+filling.CacheWriter.finish = lambda *_: print(flush=True) or time.sleep(60)
 cache.cached(sys.argv[1:], preprocess.Preprocess(({SIDE}, {SIDE})), None, "")
 """
 

@@ -12,14 +12,15 @@ from pictures import make_classes, same_weights, save
 
 import trickbag
 from trickbag import InputError
-from trickbag.data import limits, streaming
+from trickbag.data import index as index_module
 from trickbag.data.batches import Batches
+from trickbag.data.cache import store as cache_store
 from trickbag.data.dataset import prepare
 from trickbag.data.digests import Digests
 from trickbag.data.layouts import read_index
 from trickbag.data.preprocess import Preprocess
 from trickbag.runs import split_file
-from trickbag.runs.card import Seen, data_identity
+from trickbag.runs.metadata import SeenImages, data_identity
 
 
 def test_a_streamed_run_ends_with_the_same_weights_and_scores(train, tmp_path, monkeypatch, capfd):
@@ -44,7 +45,7 @@ def test_a_streamed_run_ends_with_the_same_weights_and_scores(train, tmp_path, m
 def test_a_streamed_run_by_time(train, tmp_path, monkeypatch):
     monkeypatch.setenv("TRICKBAG_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TRICKBAG_CACHE_LIMIT", "0")
-    monkeypatch.setattr("trickbag.training.job.most_useful_epochs", lambda *_: 2)
+    monkeypatch.setattr("trickbag.training.job.max_useful_epochs", lambda *_: 2)
     assert train(epochs=None, time=120).metrics["steps"] == 12
 
 
@@ -63,16 +64,16 @@ def test_read_only_data_is_trained_on_and_left_as_it_was(train, tmp_path):
 
 
 def test_too_many_classes_are_refused_before_any_file_is_looked_for(tmp_path):
-    rows = (f"{number}.jpg,c{number}\n" for number in range(limits.MOST_CLASSES + 1))
+    rows = (f"{number}.jpg,c{number}\n" for number in range(index_module.MAX_CLASSES + 1))
     (tmp_path / "labels.csv").write_text("path,label\n" + "".join(rows))
     with pytest.raises(InputError, match="100,001 classes, and the limit is 100,000"):
         read_index(tmp_path / "labels.csv")
 
 
 def test_the_limit_on_classes_holds_for_folders(shapes, monkeypatch):
-    monkeypatch.setattr(limits, "MOST_CLASSES", 3)
+    monkeypatch.setattr(index_module, "MAX_CLASSES", 3)
     assert len(read_index(shapes).classes) == 3
-    monkeypatch.setattr(limits, "MOST_CLASSES", 2)
+    monkeypatch.setattr(index_module, "MAX_CLASSES", 2)
     with pytest.raises(InputError, match="3 classes, and the limit is 2"):
         read_index(shapes)
 
@@ -95,10 +96,10 @@ def test_digests_keep_their_zero_bytes():
 
 
 def test_seen_is_stored_as_sorted_five_byte_prefixes():
-    stored = Seen("data", AWKWARD_DIGESTS * 2, []).to_json()
+    stored = SeenImages("data", AWKWARD_DIGESTS * 2, []).to_json()
     prefixes = sorted(digest[:5] for digest in AWKWARD_DIGESTS)
     assert stored == {"data": "data", "trained": base64.b64encode(b"".join(prefixes)).decode(), "validated": ""}
-    seen = Seen.from_json(stored)
+    seen = SeenImages.from_json(stored)
     assert seen.trained == set(prefixes)
     assert [prefix in seen.trained for prefix in (b"abcde", b"abcdf")] == [True, False]
     assert b"abcde" not in seen.validated
@@ -110,7 +111,7 @@ def test_split_json_is_what_json_dumps_would_write(tmp_path, monkeypatch):
     (root / "it's/empty.png").touch()
     index = read_index(root)
     data = prepare(index, Preprocess((8, 8)), 1, 0.2)
-    seen = Seen(data_identity(index), data.train.digests, data.val.digests)
+    seen = SeenImages(data_identity(index), data.train.digests, data.val.digests)
     monkeypatch.setattr(split_file, "_LINES_AT_A_TIME", 3)
     split_file.write_split(tmp_path, index, data, seen)
     expected = {"format_version": 1, "root": "data"}
@@ -136,7 +137,7 @@ def test_a_run_stopped_by_a_vanished_file_ends_as_an_unbroken_one(train, tmp_pat
 
     with monkeypatch.context() as patch:
         patch.setattr(Batches, "augmented", lose_the_file)
-        patch.setattr(streaming, "_PAUSES", ())
+        patch.setattr(cache_store, "_PAUSES", ())
         with pytest.raises(InputError, match=re.escape(str(file))):
             train(root, epochs=4, checkpoint_every=0.001)
     elsewhere.rename(file)

@@ -11,11 +11,10 @@ from PIL import Image
 
 from trickbag import Recipe, tricks
 from trickbag.data import preprocess as preprocess_module
-from trickbag.data.batches import Batches, zoom_for
-from trickbag.data.cache import cached
+from trickbag.data.batches import Batches, BatchSampler, zoom_for
+from trickbag.data.cache.build import cached
 from trickbag.data.dataset import prepare
 from trickbag.data.layouts import read_index
-from trickbag.data.order import Order
 from trickbag.data.preprocess import PAD_COLOR, Preprocess
 
 RED, GREEN, BLUE = (255, 0, 0), (0, 255, 0), (0, 0, 255)
@@ -71,7 +70,7 @@ def test_the_cache_decodes_once_and_notices_a_changed_or_cut_file(tmp_path, monk
 
 
 def test_every_epoch_holds_every_image_once_in_full_batches():
-    order = Order(np.array([0, 0, 0, 1, 1]), batch_size=4, seed=0)
+    order = BatchSampler(np.array([0, 0, 0, 1, 1]), batch_size=4, seed=0)
     drawn = np.concatenate([order.batch(step)[0] for step in range(5)]).reshape(4, 5)
     assert (np.sort(drawn) == np.arange(5)).all()
     assert len({tuple(epoch) for epoch in drawn}) > 1
@@ -79,7 +78,7 @@ def test_every_epoch_holds_every_image_once_in_full_batches():
 
 def test_balance_evens_out_an_epoch():
     labels = np.array([0] * 98 + [1] * 2)
-    counts = Counter(labels[Order(labels, 100, seed=0, balance=1).batch(0)[0]])
+    counts = Counter(labels[BatchSampler(labels, 100, seed=0, balance=1).batch(0)[0]])
     assert abs(counts[1] - 50) <= 2
 
 

@@ -5,16 +5,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from trickbag.data.cache import Store
+from trickbag.data.cache.store import ImageStore
 from trickbag.data.dataset import Dataset, Split
 from trickbag.data.index import Index, Sample
 from trickbag.data.preprocess import Preprocess
-from trickbag.models.blueprint import Blueprint
+from trickbag.inference.run import Run
+from trickbag.models.spec import ModelSpec
 from trickbag.recipe import Recipe
 from trickbag.report import write_run_report
-from trickbag.runs.card import Card
+from trickbag.runs.metadata import Metadata
 from trickbag.runs.metrics import scores
-from trickbag.runs.run import Run
 from trickbag.tricks import smooth_labels
 
 AWKWARD = ["<script>", "</script>", "=1+1", "$x$", '"><img src=x onerror=alert(1)>', "{{ 7 }}", "猫", "قطة", "w" * 150]
@@ -33,13 +33,13 @@ def write_report(folder, classes, labels, logits, *, history=None, targets=None,
     count, preprocess = len(labels), Preprocess((SIDE, SIDE))
     samples = [Sample(f"{ROOT}/data/{label}/{number}.png", classes[label]) for number, label in enumerate(labels)]
     pixels = np.random.default_rng(0).integers(256, size=(4 * SIDE**2, 3), dtype=np.uint8)
-    store = Store(pixels, np.arange(4) * SIDE**2, np.full((4, 2), SIDE), [], None, {}, [])
+    store = ImageStore(pixels, np.arange(4) * SIDE**2, np.full((4, 2), SIDE), [], None, {}, [])
     split = Split(samples, store, np.arange(count) % 4)
     data = Dataset(classes, preprocess, split, split, split.where([]), [], [])
 
     torch.manual_seed(0)
-    blueprint = Blueprint("sprint16", (0.5,) * 3, (0.25,) * 3)
-    run = Run(folder, blueprint.build(len(classes), preprocess.size), blueprint, Card(classes, preprocess))
+    spec = ModelSpec("sprint16", (0.5,) * 3, (0.25,) * 3)
+    run = Run(folder, spec.build(len(classes), preprocess.size), spec, Metadata(classes, preprocess))
     if targets is None:
         targets = smooth_labels(torch.tensor(labels[:20]), len(classes), 0)
     folder.mkdir(parents=True, exist_ok=True)

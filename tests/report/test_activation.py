@@ -5,16 +5,16 @@ import pytest
 import torch
 from torch import nn
 
-from trickbag.models.anatomy import heads
-from trickbag.models.blueprint import Blueprint
+from trickbag.models.spec import ModelSpec
+from trickbag.models.structure import heads
 from trickbag.report.activation import activation_maps
 
-PLAIN = Blueprint("", (0, 0, 0), (1, 1, 1))
+PLAIN = ModelSpec("", (0, 0, 0), (1, 1, 1))
 
 
 def build(name, size):
     torch.manual_seed(0)
-    return Blueprint(name, PLAIN.mean, PLAIN.std).build(3, size)
+    return ModelSpec(name, PLAIN.mean, PLAIN.std).build(3, size)
 
 
 def noise(size):

@@ -104,7 +104,7 @@ def test_the_test_split_is_scored_and_decides_nothing(train, root):
     run = train(root, epochs=8)
     assert [run.metrics[key] for key in ("top1", "images", "test_top1", "test_images")] == [100, 6, 80, 5]
     assert same_weights(run, without)
-    assert run.card.temperature == without.card.temperature
+    assert run.metadata.temperature == without.metadata.temperature
 
 
 @pytest.mark.parametrize(("batch_size", "used"), [(128, 5), (4, 4), (3, 3)])
@@ -145,7 +145,7 @@ def test_deep_images_share_one_scale_in_training_and_prediction(train, root, rng
         for number in range(15):
             save(rng.integers(peak // 2, peak, (24, 24)).astype(np.uint16), root / name / f"{number}.png")
     run = trickbag.load(train(root, epochs=5).path)
-    assert run.card.preprocess.levels == (0, 4095)
+    assert run.metadata.preprocess.levels == (0, 4095)
     assert {row["label"] for row in run.predict(root / "dim")} == {"dim"}
     assert [row["label"] for row in run.predict([np.full((24, 24), 0.75), np.full((24, 24), 0.2)])] == [
         "bright",
@@ -181,4 +181,4 @@ def test_outliers_do_not_crush_deep_images(train, tmp_path, dtype, place, value,
         pixels = rng.integers(300, 1000, (24, 24)).astype(dtype)
         pixels[place] = value if number < files else pixels[place]
         save(pixels, tmp_path / f"data/{'ab'[number % 2]}/{number}.tif")
-    assert train(tmp_path / "data").card.preprocess.levels == (0, 1023)
+    assert train(tmp_path / "data").metadata.preprocess.levels == (0, 1023)

@@ -10,7 +10,7 @@ from torch import nn
 
 from trickbag import TrainingDiverged, tricks
 from trickbag.hardware import find_hardware
-from trickbag.models.workarounds import workarounds
+from trickbag.models.kernels import workarounds
 from trickbag.recipe import Recipe
 from trickbag.tasks.classify import Classify
 from trickbag.training.optimizers import make_scaler, update_loss_scale

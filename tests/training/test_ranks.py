@@ -13,7 +13,7 @@ from all_at_once import METRICS, check_run, jobs_with_everything
 from pictures import QUICK, make_classes, same_weights, weights
 
 import trickbag
-from trickbag.team import Team
+from trickbag.distributed import World
 
 
 def folder_of(tmp_path_factory, train, val):
@@ -70,7 +70,7 @@ def ranks(shapes, trained, foreign_weights, tmp_path_factory):
 
 @pytest.mark.parametrize(("count", "sizes"), [(5, [3, 2]), (1, [1, 0]), (8, [3, 3, 2])])
 def test_shares_cover_everything_once(count, sizes):
-    shares = [list(range(count))[Team(rank, len(sizes)).share(count)] for rank in range(len(sizes))]
+    shares = [list(range(count))[World(rank, len(sizes)).shard(count)] for rank in range(len(sizes))]
     assert [len(share) for share in shares] == sizes
     assert [number for share in shares for number in share] == list(range(count))
 

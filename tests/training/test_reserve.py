@@ -7,8 +7,8 @@ import pytest
 
 from trickbag import InputError
 from trickbag.deadline import Deadline
-from trickbag.models.anatomy import Cost
-from trickbag.team import ALONE
+from trickbag.distributed import SINGLE_PROCESS
+from trickbag.models.structure import Cost
 from trickbag.training.reserve import reserve_for_the_end
 
 
@@ -17,7 +17,7 @@ def reserve(classes, files, validation=50_000, seconds_an_image=0.0, freeze=0):
     work = SimpleNamespace(
         data=SimpleNamespace(val=range(validation), test=(), classes=range(classes)),
         index=SimpleNamespace(samples=range(files)),
-        hardware=SimpleNamespace(team=ALONE),
+        hardware=SimpleNamespace(world=SINGLE_PROCESS),
         choices={"batch_size": 64, "freeze": freeze},
         planned=SimpleNamespace(cost=Cost(10, 0, [0, 9], [0, 0], [0, 0.9])),
         images_to_compare=0,

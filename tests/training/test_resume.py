@@ -22,7 +22,7 @@ import trickbag
 from trickbag import InputError, TrainingDiverged
 from trickbag.data import dataset, layouts
 from trickbag.interrupts import Terminated
-from trickbag.planner import budget
+from trickbag.planning import budget
 from trickbag.runs.claim import holding
 from trickbag.tasks.classify import Classify
 from trickbag.training.checkpoint import read_checkpoint

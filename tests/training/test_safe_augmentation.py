@@ -64,7 +64,7 @@ def test_a_mark_in_a_corner_is_seen_by_the_head_and_in_prediction(train, tmp_pat
     assert run.recipe.crop
     assert len(corners) > 10
     assert min(corners) > 0.8
-    assert run.card.preprocess.view(marked(np.random.default_rng(0)).convert("RGB"))[0, 0, 0] > 200
+    assert run.metadata.preprocess.view(marked(np.random.default_rng(0)).convert("RGB"))[0, 0, 0] > 200
 
 
 @pytest.mark.parametrize("task", ["detect", "segment"])

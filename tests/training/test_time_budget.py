@@ -12,9 +12,9 @@ from pictures import QUICK, same_weights
 import trickbag
 from trickbag import InputError, Recipe
 from trickbag.data import preprocess
-from trickbag.planner import budget
+from trickbag.inference.run import Run
+from trickbag.planning import budget
 from trickbag.recipe import Choices
-from trickbag.runs.run import Run
 from trickbag.tasks.classify import Classify
 from trickbag.training.pace import TimedPace, fixed_pace
 

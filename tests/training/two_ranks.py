@@ -15,7 +15,7 @@ import torch
 from all_at_once import METRICS, stream_stop_and_resume
 
 import trickbag
-from trickbag.planner import budget
+from trickbag.planning import budget
 from trickbag.tasks.classify import Classify
 
 scratch, rank = Path(sys.argv[1]), int(os.environ["RANK"])

@@ -8,7 +8,7 @@ from pictures import make_classes, noisy, save
 from rectangles import coco, make_boxes, make_masks, save_turned, voc_object, write, write_voc
 
 from trickbag import InputError
-from trickbag.data import limits
+from trickbag.data import index as index_module
 from trickbag.data.dataset import training_classes
 from trickbag.data.layouts import read_index
 from trickbag.data.options import DataOptions
@@ -160,7 +160,7 @@ def test_a_bad_file_is_named(tmp_path, name, text, cause):
 
 
 def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "LARGEST_LABEL_FILE", 100)
+    monkeypatch.setattr(index_module, "MAX_LABEL_FILE", 100)
     with pytest.raises(InputError, match=r"coco.json.*limit"):
         read_index(make_boxes(tmp_path, {"train": 2}))
 

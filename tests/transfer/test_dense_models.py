@@ -7,11 +7,11 @@ from torchvision.ops import roi_align
 
 from trickbag import create_model, expand, tricks
 from trickbag.models import matching
-from trickbag.models.anatomy import shrink_stem
 from trickbag.models.backbone import Backbone
-from trickbag.models.blueprint import Blueprint
 from trickbag.models.head import Head
-from trickbag.models.roi_pool import RoiPool
+from trickbag.models.roi_pool import RoIAlign
+from trickbag.models.spec import ModelSpec
+from trickbag.models.structure import shrink_stem
 
 SIZE = (64, 96)
 
@@ -65,7 +65,7 @@ def test_pooling_and_its_gradient_equal_torchvisions():
     torch.manual_seed(0)
     fine, coarse = (torch.randn(2, 3, side, side + 2, requires_grad=True) for side in (16, 8))
     small, large = torch.tensor([[0, 3.5, 20, 30], [100, 90, 144, 128]]), torch.tensor([[5, 2, 140, 120.0]])
-    ours = RoiPool((8, 16), 7)({"0": fine, "1": coarse}, [large, small])
+    ours = RoIAlign((8, 16), 7)({"0": fine, "1": coarse}, [large, small])
     theirs = torch.cat(
         [
             roi_align(coarse, [large, large[:0]], 7, 1 / 16, 1, True),
@@ -95,7 +95,7 @@ def test_winograd_computes_dilated_convolutions(rate):
 
 def small_detector():
     head = Head("detect", 16, (8,), anchor_sizes=((16, 32),), anchor_ratios=(1,), proposals=32, most_boxes=10)
-    return Blueprint("sprint16", (0.5,) * 3, (0.25,) * 3, head=head).build(1, (64, 64))
+    return ModelSpec("sprint16", (0.5,) * 3, (0.25,) * 3, head=head).build(1, (64, 64))
 
 
 def test_voting_does_not_put_two_boxes_on_one_object():

@@ -90,7 +90,7 @@ def test_exported_files_agree_with_their_runs_and_need_no_pytorch(shell, detecto
         result = json.loads(shell("export", run.path, "--out", file, "--json")[1])
         assert [result[metric], result[f"{metric}_source"]] == pytest.approx([run.metrics[metric]] * 2, abs=0.1)
         assert b"BatchNormalization" not in file.read_bytes()
-        views = next(run.card.preprocess.read([image])).pixels[None].repeat(3, 0)
+        views = next(run.metadata.preprocess.read([image])).pixels[None].repeat(3, 0)
         np.testing.assert_allclose(trickbag.load(file).forward(views), run.forward(views), atol=2e-3)
     script = "import sys, trickbag; [trickbag.load(f).predict(sys.argv[1], draw=True) for f in sys.argv[2:]]"
     subprocess.run([sys.executable, "-c", f"{script}; assert 'torch' not in sys.modules", image, *files], check=True)

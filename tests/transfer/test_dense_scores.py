@@ -14,10 +14,10 @@ from sklearn.metrics import accuracy_score, jaccard_score
 import trickbag
 from trickbag.data.preprocess import Preprocess
 from trickbag.runs.boxes import BoxInterpreter, Finding
-from trickbag.runs.card import Card
 from trickbag.runs.masks import MaskInterpreter
+from trickbag.runs.metadata import Metadata
 
-BOXES = BoxInterpreter(Card(["a", "b", "c", "absent"], Preprocess((100, 100), "pad"), task="detect"))
+BOXES = BoxInterpreter(Metadata(["a", "b", "c", "absent"], Preprocess((100, 100), "pad"), task="detect"))
 
 
 def pycocotools(truth, found):
@@ -76,7 +76,7 @@ def test_map_with_crowds_empty_images_and_an_absent_class_equals_pycocotools():
 
 def test_classes_that_never_meet_are_scored_apart_however_many_there_are():
     """100 million pairs of an image and a class, which must not be visited."""
-    many = BoxInterpreter(Card(list(map(str, range(10_000))), BOXES.card.preprocess, task="detect"))
+    many = BoxInterpreter(Metadata(list(map(str, range(10_000))), BOXES.metadata.preprocess, task="detect"))
     true = np.array([[0, 0, 8, 8, 1, 9_999.0]])
     nothing, confused = Finding(true[:0], true[:0]), Finding(true, true - [0, 0, 0, 0, 0, 1])
     scores = many.scores([Finding(true, true), confused] + [nothing] * 10_000)
@@ -160,6 +160,6 @@ def test_crowded_images_are_scored_in_clusters_with_the_same_result(monkeypatch)
 def test_a_mask_is_the_greatest_of_the_enlarged_logits():
     logits = np.random.default_rng(0).normal(size=(4, 4, 4)).astype(np.float32) * 5
     logits[3] = logits[:3].max(0) - 0.1  # It wins in no cell, but between many.
-    interpreter = MaskInterpreter(Card(list("abcd"), Preprocess((16, 16), "squash"), task="segment"))
+    interpreter = MaskInterpreter(Metadata(list("abcd"), Preprocess((16, 16), "squash"), task="segment"))
     expected = torch.nn.functional.interpolate(torch.from_numpy(logits)[None], (50, 70), mode="bilinear")[0].argmax(0)
     assert (interpreter.answer(logits, (50, 70)) == expected.numpy()).mean() > 0.999

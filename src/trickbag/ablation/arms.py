@@ -14,10 +14,10 @@ from ..recipe.options import PATHS, spell
 from ..runs.folder import weights_digest
 from ..training.job import make_work
 from ..training.source import DataSource
-from .comparison import Values
-from .rehearsal import FREE_OPTIONS, Timing, rehearse
+from .ladders import Values
+from .timing import FREE_OPTIONS, Timing, estimate_time
 
-_LONGEST_SET_UP = 2.0  # Longer is filling the cache, which happens once.
+_MAX_SET_UP = 2.0  # Longer is filling the cache, which happens once.
 _SPEED_ONLY = [trick.option for trick in TRICKS.values() if trick.speed_only]
 _OF_A_NETWORK = (
     "lr",
@@ -69,7 +69,7 @@ class Arm:
         return self.fixed_seconds + self.epoch_seconds * self.values["epochs"]
 
 
-class Workshop:
+class ArmFactory:
     """Makes arms around one base. The `user`'s own options are never chosen anew."""
 
     def __init__(self, source: DataSource, user: Choices, base: Values, data_checksum: int) -> None:
@@ -99,7 +99,7 @@ class Workshop:
         with hardware.tuned(), explaining_lack_of_memory(), quiet():
             started = time.monotonic()
             work = make_work(choices, self.source, hardware, None)
-            set_up = min(time.monotonic() - started, _LONGEST_SET_UP)
+            set_up = min(time.monotonic() - started, _MAX_SET_UP)
             if work.data_checksum() != self.data_checksum:
                 raise InputError("it would move the validation split, which all arms share.")
             values = settled(choices)
@@ -109,7 +109,7 @@ class Workshop:
                 )
             timed = _key({name: value for name, value in values.items() if name not in FREE_OPTIONS})
             if timed not in self._timings:
-                self._timings[timed] = rehearse(work, set_up)
+                self._timings[timed] = estimate_time(work, set_up)
         notes = [
             f"Using {spell(name, values[name])} in place of {asked:g}, which does not fit this run."
             for name, asked in changes.items()

@@ -9,20 +9,20 @@ from pathlib import Path
 from ..deadline import Deadline
 from ..errors import InputError, explaining_lack_of_memory
 from ..hardware import find_hardware
-from ..planner import most_useful_epochs
+from ..planning.defaults import max_useful_epochs
 from ..recipe import Choices
 from ..recipe.table import A_RUN
 from ..runs.folder import read_json, reading, write_versioned
 from ..runs.request import parsed
 from ..training.job import make_work
-from ..training.reserve import FEWEST_STEPS
+from ..training.reserve import MIN_STEPS
 from ..training.source import DataSource
-from .arms import Arm, Workshop, settled
-from .comparison import Comparison, Values
+from .arms import Arm, ArmFactory, settled
+from .ladders import Comparison, Values
 from .questions import Questions
-from .rehearsal import FORWARD_SHARE
+from .timing import FORWARD_SHARE
 
-MOST_CONFIRMATIONS = 3
+MAX_CONFIRMATIONS = 3
 _SHARE_PLANNED = 0.9  # Of a time budget: a few steps do not time a run exactly.
 
 
@@ -50,7 +50,7 @@ class Design:
 
     def total(self, seeds: int, cost: Callable[[Arm], float]) -> float:
         """Over all runs. The winner is not known yet, so it counts as an average arm."""
-        rounds = seeds + min(seeds, MOST_CONFIRMATIONS) / len(self.arms)
+        rounds = seeds + min(seeds, MAX_CONFIRMATIONS) / len(self.arms)
         return sum(map(cost, self.teachers.values())) + rounds * sum(map(cost, self.arms.values()))
 
     def runs(self, seeds: int) -> int:
@@ -95,22 +95,22 @@ def make_design(
     hardware = find_hardware(choices.values.get("device", "auto"))
     allowance = None
     if deadline:
-        runs = questions.expected_arms * questions.seeds + MOST_CONFIRMATIONS
+        runs = questions.expected_arms * questions.seeds + MAX_CONFIRMATIONS
         allowance = _Allowance(time.monotonic(), max(1.0, deadline.left()) * ranks / runs)
     choices.suggest(validate_every=0)
     with hardware.tuned(), explaining_lack_of_memory():
         work = make_work(choices, source, hardware, allowance)
-    workshop = Workshop(source, choices, settled(choices), work.data_checksum())
+    factory = ArmFactory(source, choices, settled(choices), work.data_checksum())
     low_precision = None if hardware.fast_precision == "float32" else hardware.fast_precision
 
     def around_the_base() -> Design:
-        design = Design(work.metric, workshop.base, questions.seeds, workshop.data_checksum, near_copies=True)
-        _add_arms(design, workshop, questions.comparisons(workshop.base, low_precision), questions)
+        design = Design(work.metric, factory.base, questions.seeds, factory.data_checksum, near_copies=True)
+        _add_arms(design, factory, questions.comparisons(factory.base, low_precision), questions)
         return design
 
     design = around_the_base()
     if deadline:
-        workshop.rebase({"epochs": _affordable_epochs(design, deadline, ranks, work.image_count)})
+        factory.rebase({"epochs": _affordable_epochs(design, deadline, ranks, work.image_count)})
         design = around_the_base()
         choices.values |= design.base | {"time": None}
     work.announce()
@@ -118,12 +118,12 @@ def make_design(
     return design
 
 
-def _add_arms(design: Design, workshop: Workshop, comparisons: list[Comparison], questions: Questions) -> None:
+def _add_arms(design: Design, factory: ArmFactory, comparisons: list[Comparison], questions: Questions) -> None:
     stacked: dict[str | None, Values] = {None: {}}  # The changes up to each step of a ladder.
     for comparison in comparisons:
         below = stacked[comparison.name] = stacked[comparison.after]
         try:
-            on, off, teacher = _arms_of(comparison, below, workshop)
+            on, off, teacher = _arms_of(comparison, below, factory)
             same = [pair.name for pair in design.pairs if (pair.on, pair.off) == (on.key, off.key)]
             if same and questions.asks_for_all:
                 raise InputError(f"in this recipe it is the same as {same[0]}.")
@@ -140,18 +140,18 @@ def _add_arms(design: Design, workshop: Workshop, comparisons: list[Comparison],
             design.arms.setdefault(arm.key, arm)
         design.pairs.append(Pair(comparison.name, comparison.factor, on.key, off.key, comparison.paper))
     if questions.tricks:  # Even where no trick has it on either side: the best recipe must beat it.
-        base = workshop.arm({})
+        base = factory.arm({})
         design.arms.setdefault(base.key, base)
     if not design.pairs:
         raise InputError(f"Nothing can be compared: {design.skipped[0]['reason']}")
 
 
-def _arms_of(comparison: Comparison, below: Values, workshop: Workshop) -> tuple[Arm, Arm, Arm | None]:
+def _arms_of(comparison: Comparison, below: Values, factory: ArmFactory) -> tuple[Arm, Arm, Arm | None]:
     """With the change, without it, and the teacher of the first. Raises InputError if they cannot be compared."""
     if comparison.impossible or A_RUN in comparison.on.values():
         raise InputError(comparison.impossible or "there is no --teacher.")
-    on, off = workshop.arm(below | comparison.on), workshop.arm(below | comparison.off)
-    teacher = workshop.arm(below | comparison.teacher) if comparison.teacher else None
+    on, off = factory.arm(below | comparison.on), factory.arm(below | comparison.off)
+    teacher = factory.arm(below | comparison.teacher) if comparison.teacher else None
     if teacher:
         on = replace(on, teacher=teacher.key, epoch_seconds=on.epoch_seconds + teacher.epoch_seconds * FORWARD_SHARE)
     if on.key == off.key and not comparison.is_of_values:
@@ -167,12 +167,12 @@ def _affordable_epochs(design: Design, deadline: Deadline, ranks: int, images: i
     runs = design.runs(design.seeds)
     speed = _SHARE_PLANNED * ranks * runs / (runs + (2 + bool(design.teachers)) * (ranks - 1))
     fixed += fixed / runs * len(design.arms) * ranks / 2  # The arms are planned once more.
-    fewest = FEWEST_STEPS * max(arm.values["batch_size"] for arm in design.arms.values()) / images
+    fewest = MIN_STEPS * max(arm.values["batch_size"] for arm in design.arms.values()) / images
     if (needed := (fixed + fewest * an_epoch) / speed) > deadline.left():
         raise InputError(
             f"--time {deadline.budget:g}s is too short for {runs} runs: even a few steps of each would end after "
             f"about {deadline.budget - deadline.left() + needed:,.0f} s. Allow more time, or fewer --tricks or --seeds."
         )
-    most = most_useful_epochs(design.base["pretrained"], design.base["task"])
+    most = max_useful_epochs(design.base["pretrained"], design.base["task"])
     epochs = min((deadline.left() * speed - fixed) / an_epoch, most)
     return float(f"{epochs:.3g}")

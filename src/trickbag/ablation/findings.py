@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import InputError
 from ..recipe import OPTIONS, flag
 from ..recipe.options import MACHINE, spell
-from .arms import Arm, Workshop, followers
+from .arms import Arm, ArmFactory, followers
 from .design import Design
 from .runner import Result
 from .statistics import compare
@@ -65,7 +65,7 @@ def what_differs(arm: Arm, other: Arm) -> list[str]:
     return spelt
 
 
-def winners(design: Design, results: Results, found: list[dict[str, Any]], workshop: Workshop) -> Winners:
+def winners(design: Design, results: Results, found: list[dict[str, Any]], factory: ArmFactory) -> Winners:
     """A gain is one that was shown; of a ladder, or of values beside which the base did not run, it is the best arm."""
     means = {key: fmean(result.score(design.metric) for result in runs) for key, runs in results.items()}
     base = next((key for key, arm in design.arms.items() if arm.values == design.base and not arm.teacher), None)
@@ -86,5 +86,5 @@ def winners(design: Design, results: Results, found: list[dict[str, Any]], works
         # A rate that won with one optimiser says nothing of another.
         if theirs and not (followers(ours) & theirs.keys() or followers(theirs) & ours.keys()):
             with suppress(InputError):  # Two gains that cannot apply together: the larger stays.
-                together = workshop.arm(theirs | ours)
+                together = factory.arm(theirs | ours)
     return Winners(together, design.arms[first], means[base or bests[-1]])

@@ -1,16 +1,32 @@
-"""Tables 4, 5 and 6 of "Bag of Tricks", as stacks of changes. `paper` is its ResNet-50 on ImageNet, arXiv v2."""
+"""The comparisons that a study makes, and the paper's ladders of them."""
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ..errors import InputError
 from ..recipe import PRESETS, flag
-from .comparison import Comparison, Values
 
+Values = dict[str, Any]  # Options by name; in a change, None takes one away.
 _FULL = PRESETS["bag-of-tricks"]
 _LONGER_WITH_MIXUP = _FULL["epochs"] / PRESETS["efficient"]["epochs"]
 _TEACHERS_DEPTH = {18: 34, 26: 50, 34: 50, 50: 152, 101: 152, 152: None}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The base with the changes `on`, against the base with the changes `off`."""
+
+    name: str
+    factor: str  # Comparisons of one factor exclude each other in the best recipe.
+    on: Values = field(default_factory=dict)
+    off: Values = field(default_factory=dict)
+    is_of_values: bool = False  # From --vary.
+    after: str | None = None  # In a ladder, the step whose changes both sides have.
+    teacher: Values | None = None  # The changes, on top of those, that train a teacher for the side `on`.
+    paper: float | None = None  # The change in top-1 that the paper reports.
+    impossible: str | None = None  # Why it cannot be made here.
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ from ..recipe.kinds import SWITCH, whole
 from ..recipe.options import parse_option, spell
 from ..recipe.table import A_RUN, Trick
 from ..runs.request import Request
-from .comparison import Comparison, Values
-from .ladders import LADDERS, resnet_depth
+from .ladders import LADDERS, Comparison, Values, resnet_depth
 
 DEFAULT_SEEDS = 5
 _LARGE_BATCH = 4

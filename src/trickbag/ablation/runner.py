@@ -18,8 +18,7 @@ from ..tasks.memo import FeatureMemo
 from ..training.job import Job
 from ..training.source import DataSource
 from .arms import Arm, digest_of_sources
-from .comparison import Values
-from .ladders import TEMPERATURE
+from .ladders import TEMPERATURE, Values
 
 _RESULTS = "results/*.json"
 # A confirmation is scored on the test split too, and a teacher is saved.

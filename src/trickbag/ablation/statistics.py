@@ -14,8 +14,8 @@ from scipy.special import ndtri, stdtrit
 
 CONFIDENCE = 0.95
 _POWER = 0.8
-_SMALLEST_WORTH_SETTLING = 0.5
-_FEWEST_SEEDS_TO_ADVISE, _MOST_SEEDS_TO_ADVISE = 3, 30
+_MIN_WORTH_SETTLING = 0.5
+_MIN_SEEDS_TO_ADVISE, _MAX_SEEDS_TO_ADVISE = 3, 30
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ class Difference:
         """What would find a true change of the size seen, four times in five."""
         if self.verdict != "inconclusive":
             return None
-        size = max(abs(self.delta), _SMALLEST_WORTH_SETTLING)
+        size = max(abs(self.delta), _MIN_WORTH_SETTLING)
         change = f"a change {'of' if size == abs(self.delta) else 'as small as'} {size:.1f} points"
-        most = max(self.seeds, _MOST_SEEDS_TO_ADVISE)
+        most = max(self.seeds, _MAX_SEEDS_TO_ADVISE)
         for factor in (1, 1.5, 2, 3, 5, 10, 20, 50, 100):
-            for seeds in range(max(self.seeds + (factor == 1), _FEWEST_SEEDS_TO_ADVISE), most + 1):
+            for seeds in range(max(self.seeds + (factor == 1), _MIN_SEEDS_TO_ADVISE), most + 1):
                 error = math.sqrt(self.seed_variance / seeds + self.image_variance / factor)
                 if self._half_width(seeds, factor) + ndtri(_POWER) * error < size:
                     rounded = float(f"{factor * self.images:.2g}")

@@ -10,36 +10,36 @@ from typing import Any
 from ..console import duration, note
 from ..data.index import Index
 from ..deadline import Deadline
+from ..distributed import World
 from ..errors import InputError
 from ..recipe import OPTIONS, Choices, Recipe
 from ..recipe.options import spell
 from ..report import write_csv, write_study_page
 from ..runs.folder import STUDY, save_recipe, write_versioned
-from ..team import Team
 from ..training.source import DataSource
-from .arms import Arm, Workshop
-from .design import MOST_CONFIRMATIONS, Design, make_design
+from .arms import Arm, ArmFactory
+from .design import MAX_CONFIRMATIONS, Design, make_design
 from .findings import Winners, effects, what_differs, winners
 from .questions import Questions
 from .runner import Purpose, Runner
 from .statistics import CONFIDENCE
 
 DESIGN, BEST, TABLE, PAGE = "design.json", "best.toml", "effects.csv", "report.html"
-_FEWEST_SEEDS = 2
+_MIN_SEEDS = 2
 _FRESH_SEEDS_FROM = 1000  # Past any that more --seeds could add.
 
 
 class Study:
     def __init__(
-        self, choices: Choices, questions: Questions, index: Index, folder: Path, started: float, team: Team
+        self, choices: Choices, questions: Questions, index: Index, folder: Path, started: float, world: World
     ) -> None:
-        self.questions, self.source, self.folder, self.team = questions, DataSource(index), folder, team
+        self.questions, self.source, self.folder, self.world = questions, DataSource(index), folder, world
         self.deadline = Deadline(started, choices["time"]) if choices["time"] else None
-        self.design = design = team.from_leader(lambda: self._design(choices))
-        if not all(team.gather((folder / DESIGN).exists())):
+        self.design = design = world.on_main(lambda: self._design(choices))
+        if not all(world.all_gather((folder / DESIGN).exists())):
             raise InputError(f"The ranks take their runs from {folder}. Give an --out that every machine shares.")
         self.base = Arm(design.base, {}, 0, 0)
-        self.workshop = Workshop(self.source, choices, design.base, design.data)
+        self.factory = ArmFactory(self.source, choices, design.base, design.data)
         self.runner = Runner(folder, self.source, design.data, choices.options)
         if not design.near_copies:  # Release 0.1.0 began it, and its results show whether that saw any groups.
             self.source.near_copies = False
@@ -49,37 +49,39 @@ class Study:
         every = (design.base["seed"] + number for number in range(_FRESH_SEEDS_FROM))
         self.seeds = [*islice(every, questions.seeds), *takewhile(self._is_complete, every)]
         self.started = started
-        self.seconds_before = sum(result.seconds for result in self.runner.all_results()) / team.size
+        self.seconds_before = sum(result.seconds for result in self.runner.all_results()) / world.size
         self.expected = self.spent = 0.0  # Of this rank's runs so far.
-        team.wait()  # No rank may finish a run while another still counts the earlier ones.
+        world.barrier()  # No rank may finish a run while another still counts the earlier ones.
 
     def run(self) -> dict[str, Any]:
-        design, team = self.design, self.team
+        design, world = self.design, self.world
         self._announce()
         for teacher in design.teachers.values():
             self._run(teacher, self.seeds[0], "The teacher", "teacher")
-        team.wait()
+        world.barrier()
         a_round = sum(arm.seconds for arm in design.arms.values())
         for number, seed in enumerate(self.seeds):
             # One confirmation must still fit after the round.
-            if number >= _FEWEST_SEEDS and not self._has_time_for(a_round / team.size + a_round / len(design.arms)):
+            if number >= _MIN_SEEDS and not self._has_time_for(a_round / world.size + a_round / len(design.arms)):
                 break
             for arm in design.arms.values():
                 self._run(arm, seed, " ".join(what_differs(arm, self.base)) or "The base", "comparison")
-        team.wait()
-        seeds, found, won = team.from_leader(self._conclude)
-        fresh = [self.seeds[0] + _FRESH_SEEDS_FROM + n for n in range(min(len(self.seeds), MOST_CONFIRMATIONS))]
+        world.barrier()
+        seeds, found, won = world.on_main(self._conclude)
+        fresh = [self.seeds[0] + _FRESH_SEEDS_FROM + n for n in range(min(len(self.seeds), MAX_CONFIRMATIONS))]
         best = won.together
         confirmed = self._confirm(best, fresh)
         if confirmed["score"] < won.score_to_beat and best.key != won.largest.key:
             note("The gains do not add up: keeping only the largest.")
             best = won.largest
             confirmed = self._confirm(best, fresh)
-        return team.from_leader(lambda: self._publish(self._summary(seeds, found, confirmed), best))
+        return world.on_main(lambda: self._publish(self._summary(seeds, found, confirmed), best))
 
     def _design(self, choices: Choices) -> Design:
         if not (self.folder / DESIGN).exists():
-            make_design(choices, self.questions, self.source, self.deadline, self.team.size).write(self.folder / DESIGN)
+            make_design(choices, self.questions, self.source, self.deadline, self.world.size).write(
+                self.folder / DESIGN
+            )
         return Design.read(self.folder / DESIGN)
 
     def _announce(self) -> None:
@@ -89,13 +91,13 @@ class Study:
         for text in design.notes:
             note(text)
         done = [arm.seconds for arm in design.arms.values() for seed in self.seeds if self.runner.is_done(arm, seed)]
-        left = (design.seconds(seeds) - sum(done)) / self.team.size
+        left = (design.seconds(seeds) - sum(done)) / self.world.size
         teachers = f", {len(design.teachers)} to train teachers" if design.teachers else ""
         epochs = "1 epoch" if design.base["epochs"] == 1 else f"{design.base['epochs']:g} epochs"
         arms = "1 arm" if len(design.arms) == 1 else f"{len(design.arms)} arms"
         note(
             f"Study: {design.runs(seeds)} runs of {epochs} ({arms} on "
-            f"{seeds} seeds{teachers}, {min(seeds, MOST_CONFIRMATIONS)} to confirm the best)"
+            f"{seeds} seeds{teachers}, {min(seeds, MAX_CONFIRMATIONS)} to confirm the best)"
             f"{f', {len(done)} of them done' if done else ''}. Expect about {duration(left)}."
         )
 
@@ -127,14 +129,14 @@ class Study:
             note(f"The time allowed only {len(seeds)} of the {len(self.seeds)} seeds.")
         results = {key: self.runner.results(arm, seeds) for key, arm in self.design.arms.items()}
         found = effects(self.design, results)
-        return len(seeds), found, winners(self.design, results, found, self.workshop)
+        return len(seeds), found, winners(self.design, results, found, self.factory)
 
     def _confirm(self, arm: Arm, seeds: list[int]) -> dict[str, Any]:
         for seed in seeds:
             if seed == seeds[0] or self._has_time_for(arm.seconds):
                 self._run(arm, seed, "The best recipe", "confirmation")
-        self.team.wait()
-        return self.team.from_leader(lambda: self._confirmed(arm, [s for s in seeds if self.runner.is_done(arm, s)]))
+        self.world.barrier()
+        return self.world.on_main(lambda: self._confirmed(arm, [s for s in seeds if self.runner.is_done(arm, s)]))
 
     def _confirmed(self, arm: Arm, seeds: list[int]) -> dict[str, Any]:
         results, metric, test = self.runner.results(arm, seeds), self.design.metric, f"test_{self.design.metric}"

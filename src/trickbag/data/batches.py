@@ -1,8 +1,8 @@
-"""A step's augmented images and targets, made on the training device for the whole batch at once."""
+"""A step's images, sampled and augmented on the training device for the whole batch at once."""
 
 import math
 import warnings
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -11,24 +11,46 @@ from torch import Tensor
 from .. import tricks
 from ..randomness import stream
 from ..recipe import Recipe
+from ..tricks import balanced_weights
 from .dataset import Split
-from .order import Order
-from .preprocess import LARGEST_ZOOM
+from .preprocess import MAX_ZOOM
 
 _SHARE_OF_GPU_MEMORY = 0.25
 _UNALTERED_SHARE = 0.3
 
 
+class BatchSampler:
+    """Shuffled epochs laid end to end and cut into equal batches: none is short, and no image is dropped."""
+
+    def __init__(self, labels: np.ndarray, batch_size: int, seed: int, balance: float = 0.0) -> None:
+        self.count, self.batch_size, self.seed = len(labels), batch_size, seed
+        self.weights = balanced_weights(labels, balance)
+        self._epoch = lru_cache(maxsize=2)(self._shuffle)
+
+    def batch(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """The step's images, and the epoch that each is drawn for."""
+        epochs, places = np.divmod(step * self.batch_size + np.arange(self.batch_size), self.count)
+        parts = [self._epoch(int(epoch))[places[epochs == epoch]] for epoch in np.unique(epochs)]
+        return np.concatenate(parts), epochs
+
+    def _shuffle(self, epoch: int) -> np.ndarray:
+        rng = stream(self.seed, "order", epoch)
+        # Evenly spaced draws along the weights: equal weights give each image exactly once.
+        lined_up = rng.permutation(self.count)
+        marks = np.arange(self.count) + rng.uniform(0.001, 0.999)
+        return rng.permutation(lined_up[np.searchsorted(np.cumsum(self.weights[lined_up]), marks)])
+
+
 def zoom_for(recipe: Recipe) -> float:
     """How much larger than the input the cache keeps an image, so that small crops stay sharp."""
-    return min(LARGEST_ZOOM, 1 / math.sqrt(recipe.crop_area or 1))
+    return min(MAX_ZOOM, 1 / math.sqrt(recipe.crop_area or 1))
 
 
 class Batches:
     def __init__(self, split: Split, classes: list[str], recipe: Recipe, device: torch.device) -> None:
         self.recipe, self.device, self.class_count = recipe, device, len(classes)
         self.labels = split.labels(classes)
-        self.order = Order(self.labels, recipe.batch_size, recipe.seed, recipe.balance)
+        self.order = BatchSampler(self.labels, recipe.batch_size, recipe.seed, recipe.balance)
         self.store, self.rows, self.shapes = split.store, split.rows, split.store.shapes[split.rows]
         self.first_flips = tricks.random_flips(len(split), rng=stream(recipe.seed, "first flips"))
         self.resident = _on_gpu(split, device)

@@ -10,7 +10,8 @@ import numpy as np
 from ..console import note
 from ..deadline import Deadline
 from ..errors import InputError, some_of
-from .cache import Store, cached
+from .cache.build import cached
+from .cache.store import ImageStore
 from .copies import find_copies
 from .deep import shared_levels
 from .digests import Digests
@@ -27,7 +28,7 @@ StoredSplit = Callable[[Sample, bytes], str | None]
 @dataclass(frozen=True)
 class Split:
     samples: list[Sample]
-    store: Store
+    store: ImageStore
     rows: np.ndarray  # Each sample's image in the store.
 
     def __len__(self) -> int:

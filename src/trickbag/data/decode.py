@@ -17,7 +17,7 @@ from pillow_heif import register_heif_opener
 from ..errors import InputError
 from . import deep
 from .deep import Levels
-from .limits import MOST_PIXELS
+from .index import MAX_PIXELS
 from .scan import FORMAT_NAMES
 
 Header = tuple[tuple[int, int], int]
@@ -140,7 +140,7 @@ def _cause(error: Exception) -> str:
     if isinstance(error, UnidentifiedImageError):
         return f"it is damaged, or not a kind of {FORMAT_NAMES} that can be decoded"
     if isinstance(error, Image.DecompressionBombError):
-        return f"it has more than {MOST_PIXELS:,} pixels; scale it down"
+        return f"it has more than {MAX_PIXELS:,} pixels; scale it down"
     if isinstance(error, OSError) and error.strerror:
         return error.strerror.lower()
     if "truncated" in str(error).lower():
@@ -149,7 +149,7 @@ def _cause(error: Exception) -> str:
 
 
 def _check_size(image: Image.Image) -> None:
-    if image.width * image.height > MOST_PIXELS:
+    if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
     if not image.width or not image.height:
         raise ValueError("it has no pixels")

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from ..errors import InputError
-from .locations import cache_folder
+from .cache.entries import cache_folder
 
 # One array of class x image x 28 x 28; each class has its validation images first.
 ARCHIVE = Path(__file__).with_name("demo_data") / "fashion-mnist.npy.xz"

@@ -17,14 +17,13 @@ from ..randomness import stream
 from ..recipe import Recipe
 from .annotations import IGNORED, Legend
 from .annotations.pixels import class_map
-from .batches import Batches
+from .batches import Batches, BatchSampler
 from .dataset import Dataset, Split
-from .order import Order
 from .preprocess import PAD_COLOR
 
 _RANGE_OF_AREAS = 3
 _MULTIPLE = 32
-_LEAST_VISIBLE_SHARE = 0.25
+_MIN_VISIBLE_SHARE = 0.25
 _MASKS_KEPT = 30_000  # Compressed, each is a few kilobytes.
 _MASKS_COUNTED = 64
 
@@ -101,7 +100,7 @@ class BoxBatches(DenseBatches):
             points = np.sort((points - window[1::-1]) / window[:1:-1], axis=1) * size[::-1]
             inside = points.clip(0, size[::-1])
             sides, whole_sides = inside[:, 1] - inside[:, 0], points[:, 1] - points[:, 0]
-            is_seen = (sides.prod(1) >= _LEAST_VISIBLE_SHARE * whole_sides.prod(1)) & (sides.min(1, initial=1) > 0.1)
+            is_seen = (sides.prod(1) >= _MIN_VISIBLE_SHARE * whole_sides.prod(1)) & (sides.min(1, initial=1) > 0.1)
             labels[row, : len(boxes), :4] = inside.reshape(-1, 4)
             labels[row, : len(boxes), 4] = is_seen * [numbers[box.label] for box in boxes]
         return torch.from_numpy(labels)
@@ -112,7 +111,7 @@ class MaskBatches(DenseBatches):
         self, split: Split, data: Dataset, recipe: Recipe, device: torch.device, legend: Legend, stride: int
     ) -> None:
         super().__init__(split, data, recipe, device)
-        self.order = Order(self.labels, recipe.batch_size, recipe.seed)  # --balance weighs pixels instead.
+        self.order = BatchSampler(self.labels, recipe.batch_size, recipe.seed)  # --balance weighs pixels instead.
         self.legend, self.stride = legend, stride
         self._packed = lru_cache(_MASKS_KEPT)(self._pack)
 

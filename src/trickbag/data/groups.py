@@ -36,7 +36,7 @@ _IN_A_PATH = re.compile(
     r"[-_ ]?(?:id)?[-_ ]?(\d+)"
 )
 _MISSING = frozenset({"", "na", "nan", "null", "none", "unknown", "missing"})
-_FEWEST_GROUPS, _LARGEST_SHARE = 3, 0.6
+_MIN_GROUPS, _MAX_SHARE = 3, 0.6
 
 
 class _Column(NamedTuple):
@@ -152,5 +152,5 @@ def _can_be_split(samples: list[Sample], groups: dict[str, str]) -> bool:
     images = Counter(sample.label for sample in pool)
     units = Counter(label for label, _ in {(sample.label, groups.get(sample.path, sample.path)) for sample in pool})
     whole_classes = sum(units[label] == 1 < count for label, count in images.items())
-    is_fine_enough = len(sizes) >= _FEWEST_GROUPS and max(sizes.values()) <= _LARGEST_SHARE * len(pool)
+    is_fine_enough = len(sizes) >= _MIN_GROUPS and max(sizes.values()) <= _MAX_SHARE * len(pool)
     return is_fine_enough and whole_classes <= len(images) // 10

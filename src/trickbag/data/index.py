@@ -1,4 +1,4 @@
-"""The list of labelled images that every data layout is read into."""
+"""The list of labelled images that every reader gives, and its limits."""
 
 import os
 import unicodedata
@@ -7,6 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, TypeVar
+
+from rich.filesize import decimal as in_units
+
+from ..errors import InputError
 
 SplitName = Literal["train", "val", "test"]
 _Item = TypeVar("_Item")
@@ -21,6 +25,9 @@ _SPLIT_NAMES: dict[str, SplitName] = {
     "test": "test",
     "testing": "test",
 }
+MAX_PIXELS = 178_000_000  # Just under Pillow's own limit, which other code may lift.
+MAX_CLASSES = 100_000
+MAX_LABEL_FILE = 2 * 10**9
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,3 +99,20 @@ def split_named(name: str) -> SplitName | None:
 
 def evenly_spaced(items: Sequence[_Item], at_most: int) -> Sequence[_Item]:
     return items[:: -(-len(items) // at_most) or 1]
+
+
+def check_class_count(count: int, source: Path) -> None:
+    if count > MAX_CLASSES:
+        raise InputError(
+            f"{source} has {count:,} classes, and the limit is {MAX_CLASSES:,}. "
+            "Check that the labels name classes and not single images, or merge the rare classes."
+        )
+
+
+def check_label_file(path: Path) -> None:
+    """Call before reading it. Raises OSError as reading would."""
+    if (size := path.stat().st_size) > MAX_LABEL_FILE:
+        raise InputError(
+            f"{path} has {in_units(size)}, and the limit for a label file is {in_units(MAX_LABEL_FILE)}. "
+            "Remove the fields that are not needed, or use a part of the data."
+        )

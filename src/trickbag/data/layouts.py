@@ -13,14 +13,13 @@ from ..errors import InputError, did_you_mean, some_of
 from .annotations import Legend, Sources, read_annotated, recognise, without_masks
 from .folders import METADATA, read_folder
 from .groups import with_groups
-from .index import Index, Sample, SplitName, loosely, split_named
-from .limits import check_class_count
+from .index import Index, Sample, SplitName, check_class_count, loosely, split_named
 from .options import DataOptions
 from .scan import FORMAT_NAMES, scan
 from .table import TABLE_EXTENSIONS, read_table, refuse_geometry
 
 DEMO = "demo"
-_MOST_TABLES = 50  # More are one for each image, and name no groups.
+_MAX_TABLES = 50  # More are one for each image, and name no groups.
 
 _NAMES_THAT_SAY_NOTHING = ("labels", "annotations", "data", "index")
 
@@ -114,7 +113,7 @@ def _folder_index(path: Path, name: str, options: DataOptions, legend: Legend | 
         ignored = [file for file in others if file.name.lower() != METADATA and str(file) not in used]
         index = _index(path, path, name, samples, ignored, options)
     tables = tree.files_ending(*TABLE_EXTENSIONS)
-    return with_groups(index, tables if len(tables) <= _MOST_TABLES else [], options.group_column)
+    return with_groups(index, tables if len(tables) <= _MAX_TABLES else [], options.group_column)
 
 
 def _index(

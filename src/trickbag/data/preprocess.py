@@ -8,15 +8,16 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from .decode import Levels, Unreadable, decode
+from .decode import Unreadable, decode
+from .deep import Levels
 from .threads import map_in_threads
 
 Source = str | PathLike[str] | Image.Image | np.ndarray
 
 PAD_COLOR = (124, 116, 104)
-LARGEST_ZOOM = 1.5
+MAX_ZOOM = 1.5
 THUMBNAIL_SIDE = 16
-_LONGEST_OVERHANG = 4  # Of a panorama, random crops see the middle four frames.
+_MAX_OVERHANG = 4  # Of a panorama, random crops see the middle four frames.
 
 
 class Picture(NamedTuple):
@@ -57,7 +58,7 @@ class Preprocess:
 
     def _croppable(self, shape: tuple[int, int]) -> tuple[float, float]:
         ratios = shape[0] / self.size[0], shape[1] / self.size[1]
-        longest = _LONGEST_OVERHANG * min(ratios)
+        longest = _MAX_OVERHANG * min(ratios)
         return self.size[0] * min(ratios[0], longest), self.size[1] * min(ratios[1], longest)
 
     def placement(self, shape: tuple[int, int]) -> np.ndarray:
@@ -81,7 +82,7 @@ class Preprocess:
         self, sources: Sequence[Source], zoom: float | None = None, with_thumbnail: bool = False
     ) -> Iterator[Picture | Unreadable]:
         """Decode on all cores, in order: views, or with `zoom` training sources."""
-        at_least = round(max(self.size) * LARGEST_ZOOM)
+        at_least = round(max(self.size) * MAX_ZOOM)
 
         def read_one(source: Source) -> Picture | Unreadable:
             try:

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import InputError
-from .limits import check_label_file
+from .index import check_label_file
 
 _DELIMITERS = ",;\t"
-_MOST_ROWS_ABOVE_HEADER = 50
+_MAX_ROWS_ABOVE_HEADER = 50
 _ROWS_AT_A_TIME = 200
-_MOST_SHARED_CELLS = 50_000
+_MAX_SHARED_CELLS = 50_000
 _INVISIBLE = "\ufeff\u200b"  # left by joined files and by pasting; `str.strip` keeps them
 
 
@@ -43,7 +43,7 @@ def read_sheet(path: Path, is_header: Callable[[list[str]], bool]) -> Sheet | No
     """The rows under the first header found with any delimiter; None if there is no header."""
     text = _read_text(path)
     for delimiter in _DELIMITERS:
-        top = islice(_parse(path, text, delimiter, strict=False), _MOST_ROWS_ABOVE_HEADER)
+        top = islice(_parse(path, text, delimiter, strict=False), _MAX_ROWS_ABOVE_HEADER)
         if header := next((row for row in top if is_header(row.cells)), None):
             rows = (
                 row
@@ -68,7 +68,7 @@ def _by_columns(path: Path, header: Row, rows: Iterator[Row]) -> Sheet:
             )
         starts, records = zip(*some, strict=True)
         lines.extend(starts)
-        if len(shared) > _MOST_SHARED_CELLS:
+        if len(shared) > _MAX_SHARED_CELLS:
             shared.clear()
         # The header gives short rows their full width.
         for column, (_, *cells) in zip(columns, zip_longest(header.cells, *records, fillvalue=""), strict=True):

@@ -22,8 +22,7 @@ from .columns import (
 )
 from .finder import FileFinder
 from .groups import group_columns
-from .index import Sample, SplitName, nfc, split_named
-from .limits import check_class_count
+from .index import Sample, SplitName, check_class_count, nfc, split_named
 from .options import DataOptions
 from .scan import IMAGE_EXTENSIONS, stem_of
 from .sheet import Sheet, read_sheet
@@ -39,7 +38,7 @@ _YES_OR_NO = dict.fromkeys(("1", "1.0", "true", "t", "yes", "y", "x", "wahr", "v
     ("0", "0.0", "false", "f", "no", "n", "", "falsch", "faux"), False
 )
 _NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?(?: ?(?:%|[a-zµ°]{1,3}))?", re.IGNORECASE)
-_MOST_SPELLINGS = 50  # A column with more values is no split.
+_MAX_SPELLINGS = 50  # A column with more values is no split.
 _ONE_LABEL = "Multi-label data is not supported"
 
 
@@ -191,7 +190,7 @@ def _split_column(
             return at, sheet.columns[at]
     others = {at: Counter(column) for at, column in enumerate(sheet.columns) if at != label_at}
     for at, counts in others.items():  # "phase", "Usage"
-        if len(counts) > _MOST_SPELLINGS:
+        if len(counts) > _MAX_SPELLINGS:
             continue
         named = {cell: split for cell in counts if (split := _split_in(cell))}
         is_split = len(set(named.values())) > 1 and ("train" in named.values() or len(named) == len(counts))

@@ -1,1 +1,1 @@
-"""One self-contained ONNX file: writing it, making it int8, and running it without PyTorch."""
+"""Export to one self-contained ONNX file, in float or int8."""

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..models.blueprint import Normalize
+from ..inference.onnx import INPUT, METADATA_KEY, RUN_KEY
+from ..inference.run import Run
+from ..models.spec import Normalize
 from ..runs.folder import weights_digest
-from ..runs.run import Run
 from .detector_graph import FixedDetector
-from .runtime import CARD_KEY, INPUT, RUN_KEY
 
 _OPSET = 18
 _OUTPUTS = {
@@ -29,7 +29,7 @@ _OUTPUTS = {
 class _WithPreprocessing(nn.Module):
     def __init__(self, run: Run, network: nn.Module) -> None:
         super().__init__()
-        self.normalize, self.network, self.temperature = Normalize(run.blueprint), network, run.card.temperature
+        self.normalize, self.network, self.temperature = Normalize(run.spec), network, run.metadata.temperature
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(self.normalize(images)) / self.temperature
@@ -39,14 +39,18 @@ def refuse_too_large(run: Run) -> None:
     size = sum(tensor.nbytes for tensor in run.model.parameters())
     if size > onnx.checker.MAXIMUM_PROTOBUF:
         raise InputError(
-            f"{run.blueprint.name} has {size / 1e9:.1f} GB of weights, and one ONNX file holds 2 GB. "
+            f"{run.spec.name} has {size / 1e9:.1f} GB of weights, and one ONNX file holds 2 GB. "
             "Train a smaller network, with this run as its --teacher."
         )
 
 
 def to_onnx(run: Run) -> onnx.ModelProto:
     """From float (batch, 3, height, width) between 0 and 1 to what `Run.forward` gives."""
-    (output, meaning), size, detects = _OUTPUTS[run.card.task], run.card.preprocess.size, run.card.task == "detect"
+    (output, meaning), size, detects = (
+        _OUTPUTS[run.metadata.task],
+        run.metadata.preprocess.size,
+        run.metadata.task == "detect",
+    )
     network = FixedDetector(run.fused(), size) if detects else run.fused()
     example = torch.zeros(1 if detects else 2, 3, *size)  # An axis of size 1 is fixed.
     try:
@@ -62,14 +66,14 @@ def to_onnx(run: Run) -> onnx.ModelProto:
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
-        raise InputError(f"PyTorch cannot express {run.blueprint.name} in ONNX: {cause}") from error
+        raise InputError(f"PyTorch cannot express {run.spec.name} in ONNX: {cause}") from error
     assert program is not None
     model = program.model_proto
     _strip_notes(model)
-    card = run.card.to_json() | {"form": "fused", "network": run.blueprint.name}
-    onnx.helper.set_model_props(model, {CARD_KEY: json.dumps(card), RUN_KEY: weights_digest(run.path).hex()})
+    metadata = run.metadata.to_json() | {"form": "fused", "network": run.spec.name}
+    onnx.helper.set_model_props(model, {METADATA_KEY: json.dumps(metadata), RUN_KEY: weights_digest(run.path).hex()})
     model.doc_string = (
-        f"{INPUT}: upright RGB from 0 to 1, resized as the metadata's '{CARD_KEY}' entry says. {output}: {meaning}."
+        f"{INPUT}: upright RGB from 0 to 1, resized as the metadata's '{METADATA_KEY}' entry says. {output}: {meaning}."
     )
     return model
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torchvision.models.detection.rpn import concat_box_prediction_layers
 from torchvision.ops import clip_boxes_to_image
 
-from ..models.detector import suppress
+from ..models.detector import fixed_size_nms
 
 
 class FixedDetector(nn.Module):
@@ -37,5 +37,5 @@ class FixedDetector(nn.Module):
         chosen = torch.cat(best)
         boxes = clip_boxes_to_image(rpn.box_coder.decode_single(deltas[chosen], self.anchors[chosen]), self.size)
         scores = logits.flatten()[chosen].sigmoid()
-        kept, is_real = suppress(boxes, scores, torch.cat(of_level), rpn.nms_thresh, rpn.post_nms_top_n())
+        kept, is_real = fixed_size_nms(boxes, scores, torch.cat(of_level), rpn.nms_thresh, rpn.post_nms_top_n())
         return boxes[kept], is_real

@@ -12,17 +12,17 @@ import onnx
 
 from ..console import note
 from ..errors import InputError
+from ..inference.onnx import OnnxModel, with_checksum
+from ..inference.run import Run
 from ..runs.claim import refuse_writing_into
 from ..runs.folder import partial_files, replacing, weights_digest
 from ..runs.locations import remember
-from ..runs.run import Run
 from .conversion import refuse_too_large, to_onnx
 from .int8 import int8_attempts
 from .run_data import COMPARED_IMAGES, RunData, Scored
-from .runtime import OnnxModel, with_checksum
 
-_MOST_POINTS_LOST = 1.0
-_LEAST_AGREEMENT, _LEAST_BALANCED_AGREEMENT = 97.0, 95.0
+_MAX_POINTS_LOST = 1.0
+_MIN_AGREEMENT, _MIN_BALANCED_AGREEMENT = 97.0, 95.0
 _FLOAT_TOLERANCE = 1e-2
 # Of a large validation set, a sample shows a collapse. Its noise is well below the doubled limits.
 _SCREENING_IMAGES = 2000
@@ -35,7 +35,7 @@ class _Export(NamedTuple):
 
 
 def export_run(run: Run, target: Path, int8: bool, moved_to: str | os.PathLike[str] | None) -> dict[str, Any]:
-    if int8 and run.card.task == "detect":
+    if int8 and run.metadata.task == "detect":
         raise InputError("--int8 cannot apply: a detector's boxes need more than 256 steps. Export without it.")
     refuse_too_large(run)
     data = RunData(run, moved_to)
@@ -62,10 +62,10 @@ def _as_float(model: onnx.ModelProto, target: Path, run: Run, data: RunData) -> 
     found = data.score(OnnxModel(target, content=content), data.val)
     expected = source.first_outputs
     is_close = np.abs(found.first_outputs - expected).max() <= _FLOAT_TOLERANCE * max(1, np.abs(expected).max())
-    if run.card.task == "detect":  # Of its outputs, only the scores were compared.
-        is_close &= source.scores[data.metric] - found.scores[data.metric] <= _MOST_POINTS_LOST
+    if run.metadata.task == "detect":  # Of its outputs, only the scores were compared.
+        is_close &= source.scores[data.metric] - found.scores[data.metric] <= _MAX_POINTS_LOST
     if not is_close:
-        raise InputError(f"ONNX Runtime does not reproduce {run.blueprint.name}'s outputs, so nothing was written.")
+        raise InputError(f"ONNX Runtime does not reproduce {run.spec.name}'s outputs, so nothing was written.")
     return _Export(content, found.scores | {"agreement": found.agreement_with(source)[0]}, recorded or source.scores)
 
 
@@ -96,12 +96,12 @@ def _as_int8(model: onnx.ModelProto, target: Path, run: Run, data: RunData) -> _
 def _shortfall(found: Scored, wanted: Scored, metric: str, tolerance: float) -> str | None:
     """Wrong answers that turn right can hide right ones that turn wrong, and a common class can hide a rare one."""
     for name in (metric, "balanced_accuracy"):
-        if name in found.scores and wanted.scores[name] - found.scores[name] > tolerance * _MOST_POINTS_LOST + 1e-9:
+        if name in found.scores and wanted.scores[name] - found.scores[name] > tolerance * _MAX_POINTS_LOST + 1e-9:
             return f"{name} falls from {wanted.scores[name]:.2f}% to {found.scores[name]:.2f}%"
     overall, balanced = found.agreement_with(wanted)
-    if 100 - overall > tolerance * (100 - _LEAST_AGREEMENT):
+    if 100 - overall > tolerance * (100 - _MIN_AGREEMENT):
         return f"{100 - overall:.1f}% of the answers change"
-    if 100 - balanced > tolerance * (100 - _LEAST_BALANCED_AGREEMENT):
+    if 100 - balanced > tolerance * (100 - _MIN_BALANCED_AGREEMENT):
         return f"{100 - balanced:.1f}% of an average class's answers change"
     return None
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from .runtime import feed
+from ..inference.onnx import feed
 
 Extremes = dict[str, np.ndarray]  # For each tensor, (images, 2, channels): the least and the greatest values.
 

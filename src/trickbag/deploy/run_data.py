@@ -10,13 +10,13 @@ from ..data.dataset import Split, read_split, report_unreadable
 from ..data.index import Index, Sample, evenly_spaced
 from ..data.layouts import read_index
 from ..errors import InputError
+from ..inference.evaluation import refuse_unknown_classes
+from ..inference.predictor import Predictor
+from ..inference.run import Run
 from ..randomness import stream
-from ..runs.boxes import LEAST_SCORE
-from ..runs.evaluation import refuse_unknown_classes
+from ..runs.boxes import MIN_SCORE
 from ..runs.folder import METRICS, WEIGHTS
 from ..runs.judges import judge_for
-from ..runs.predictor import Predictor
-from ..runs.run import Run
 
 COMPARED_IMAGES = 32
 
@@ -39,13 +39,13 @@ class RunData:
     def __init__(self, run: Run, moved_to: str | os.PathLike[str] | None) -> None:
         """Boxes and masks are read again. A classifier's labels are in the run folder."""
         self._run, root = run, Path(run.split["root"])
-        if moved_to or (run.card.task != "classify" and root.is_dir()):
-            self._index = read_index(moved_to or root, run.card.data_options, run.card.legend)
+        if moved_to or (run.metadata.task != "classify" and root.is_dir()):
+            self._index = read_index(moved_to or root, run.metadata.data_options, run.metadata.legend)
         else:
             self._index = Index(root, root.name, [], run.classes, {})
         self.folders = self._index.folders
         self.val = self._read("val", list(run.split["val"]))
-        self._judge = judge_for(run.card, self._index)
+        self._judge = judge_for(run.metadata, self._index)
         self.metric = self._judge.metric
 
     def training_views(self, at_most: int) -> np.ndarray:
@@ -65,15 +65,15 @@ class RunData:
         answers = []
         for output, sample in zip(model.outputs(images.views(), len(images), title), images.samples, strict=True):
             findings.append(self._judge.finding(output, sample))
-            answers.append(_classes_in(output, model.card.task))
+            answers.append(_classes_in(output, model.metadata.task))
             if len(first) < COMPARED_IMAGES:
-                first.append(output[:, 4].mean() if model.card.task == "detect" else output)
+                first.append(output[:, 4].mean() if model.metadata.task == "detect" else output)
         return Scored(self._judge.scores(findings), np.array(first), answers)
 
     def recorded_scores(self) -> dict[str, Any] | None:
         """The scores from the end of training, unless the weights, the pictures or the labels may have changed."""
         run = self._run
-        if run.card.task != "classify" or not (run.path / METRICS).exists():
+        if run.metadata.task != "classify" or not (run.path / METRICS).exists():
             return None
         if (run.path / WEIGHTS).stat().st_mtime_ns > (run.path / METRICS).stat().st_mtime_ns:
             return None
@@ -82,13 +82,13 @@ class RunData:
 
     def _read(self, split: str, names: list[str]) -> Split:
         run, index = self._run, self._index
-        if run.card.task == "classify":
+        if run.metadata.task == "classify":
             samples = [Sample(os.fspath(index.root / name), run.split[split][name]) for name in names]
         else:
             by_name = {index.relative(sample): sample for sample in index.samples}
             samples = [by_name[name] for name in names if name in by_name]
         refuse_unknown_classes(run, samples)
-        found = read_split(samples, run.card.preprocess, None, f"Caching {split} images")
+        found = read_split(samples, run.metadata.preprocess, None, f"Caching {split} images")
         if not len(found):
             raise InputError(
                 f"The run's {split} images are no longer in {index.root}, and export needs them. "
@@ -100,5 +100,5 @@ class RunData:
 
 def _classes_in(output: np.ndarray, task: str) -> np.ndarray:
     if task == "detect":  # A row without a sure box counts as a class of its own.
-        return np.sort(((output[:, 5] + 1) * (output[:, 4] >= LEAST_SCORE)).astype(np.int32))
+        return np.sort(((output[:, 5] + 1) * (output[:, 4] >= MIN_SCORE)).astype(np.int32))
     return output.argmax(0).ravel().astype(np.min_scalar_type(len(output)))

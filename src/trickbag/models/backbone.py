@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .anatomy import stages
+from .structure import stages
 
 
 class NoFeatureMaps(ValueError):

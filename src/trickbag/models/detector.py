@@ -13,15 +13,15 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
 from torchvision.models.detection.image_list import ImageList
 from torchvision.ops import box_iou, clip_boxes_to_image, nms
 
+from .fpn import FPN
 from .matching import PAIRS_AT_ONCE, assign_to_anchors, assign_to_proposals
-from .pyramid import Pyramid
-from .roi_pool import RoiPool
+from .roi_pool import RoIAlign
 
 _ROI_SIDE = 7
-_HIDDEN_A_CHANNEL = 4
-_LEAST_SCORE = 0.01
-_CANDIDATES_A_BOX = 10
-_SMALLEST_SIDE = 1e-3  # torchvision's
+_HIDDEN_PER_CHANNEL = 4
+_MIN_SCORE = 0.01
+_CANDIDATES_PER_BOX = 10
+_MIN_SIDE = 1e-3  # torchvision's
 
 
 class _BoxHead(nn.Module):
@@ -40,7 +40,7 @@ class _BoxHead(nn.Module):
 class Detector(FasterRCNN):
     def __init__(
         self,
-        pyramid: Pyramid,
+        pyramid: FPN,
         class_count: int,
         anchor_sizes: Sequence[Sequence[float]],
         anchor_ratios: Sequence[float],
@@ -49,7 +49,7 @@ class Detector(FasterRCNN):
     ) -> None:
         """`anchor_sizes` are given for each level, and `proposals` are the boxes sampled from an image."""
         width, strides = pyramid.out_channels, pyramid.strides
-        hidden = _HIDDEN_A_CHANNEL * width
+        hidden = _HIDDEN_PER_CHANNEL * width
         predictor = FastRCNNPredictor(hidden, class_count + 1)
         nn.init.normal_(predictor.cls_score.weight, std=0.01)
         nn.init.normal_(predictor.bbox_pred.weight, std=0.001)
@@ -65,10 +65,10 @@ class Detector(FasterRCNN):
             box_predictor=predictor,
             box_batch_size_per_image=proposals,
             box_positive_fraction=0.5,
-            box_score_thresh=_LEAST_SCORE,
+            box_score_thresh=_MIN_SCORE,
         )
         del self.transform
-        self.roi_heads.box_roi_pool = RoiPool(strides, _ROI_SIDE)
+        self.roi_heads.box_roi_pool = RoIAlign(strides, _ROI_SIDE)
         self.rpn.assign_targets_to_anchors = partial(assign_to_anchors, self.rpn.proposal_matcher)
         self.roi_heads.assign_targets_to_proposals = partial(assign_to_proposals, self.roi_heads.proposal_matcher)
         self.multiple, self.most_boxes = strides[-1], most_boxes
@@ -102,10 +102,10 @@ class Detector(FasterRCNN):
         """One image's rows. Box voting: each box that NMS keeps moves to the score-weighted mean of its overlaps."""
         class_count, heads = scores.shape[1], self.roi_heads
         boxes, scores = F.pad(boxes.flatten(0, 1), (0, 0, 0, 1)), F.pad(scores.flatten(), (0, 1))  # Never empty.
-        scores, best = scores.topk(min(len(scores), _CANDIDATES_A_BOX * self.most_boxes))
+        scores, best = scores.topk(min(len(scores), _CANDIDATES_PER_BOX * self.most_boxes))
         boxes, classes = clip_boxes_to_image(boxes[best], size), best % class_count
         scores = scores * (scores > heads.score_thresh)
-        kept, is_real = suppress(boxes, scores, classes, heads.nms_thresh, self.most_boxes)
+        kept, is_real = fixed_size_nms(boxes, scores, classes, heads.nms_thresh, self.most_boxes)
 
         def vote(some: Tensor) -> Tensor:
             votes = ((box_iou(boxes[some], boxes) > heads.nms_thresh) & (classes[some, None] == classes)) * scores
@@ -114,7 +114,7 @@ class Detector(FasterRCNN):
         voted = torch.cat(list(map(vote, kept.split(max(1, PAIRS_AT_ONCE // len(boxes))))))
         rows = torch.cat([voted, scores[kept, None], classes[kept, None].to(boxes)], dim=1) * is_real[:, None]
         # Voting can pull two boxes onto one object, so they pass through NMS once more.
-        kept, is_real = suppress(rows[:, :4], rows[:, 4], rows[:, 5], heads.nms_thresh, self.most_boxes)
+        kept, is_real = fixed_size_nms(rows[:, :4], rows[:, 4], rows[:, 5], heads.nms_thresh, self.most_boxes)
         return rows[kept] * is_real[:, None]
 
     def pooled_example(self) -> Tensor:
@@ -128,9 +128,9 @@ class Detector(FasterRCNN):
         return ImageList(images, [(height, width)] * len(images)), levels
 
 
-def suppress(boxes: Tensor, scores: Tensor, groups: Tensor, iou: float, count: int) -> tuple[Tensor, Tensor]:
+def fixed_size_nms(boxes: Tensor, scores: Tensor, groups: Tensor, iou: float, count: int) -> tuple[Tensor, Tensor]:
     """The places of exactly `count` boxes after suppression within each group, and which of them are not filling."""
-    scores = scores * ((boxes[:, 2:] - boxes[:, :2]).amin(1) >= _SMALLEST_SIDE)
+    scores = scores * ((boxes[:, 2:] - boxes[:, :2]).amin(1) >= _MIN_SIDE)
     apart = boxes + (groups * (boxes.max() + 1))[:, None]  # So that boxes of two groups never overlap.
     kept = nms(apart, scores, iou)
     # An exported graph cannot slice by a length that depends on the data.

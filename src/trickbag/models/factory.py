@@ -1,17 +1,19 @@
-"""Every network by its name: timm's, and ours."""
+"""Every network by its name: timm's, with its weights from the Hugging Face Hub, and ours."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import timm
+from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import nn
 
 from ..errors import InputError, did_you_mean
-from . import repmlp, repvgg, resnets, shake, sprint
-from .hub import downloading
+from . import repmlp, shake, sprint, variants
 
 
 @dataclass(frozen=True)
@@ -26,17 +28,17 @@ class Traits:
 
 
 _CIFAR = (32, 32)
-_ALIASES = {f"resnet{depth}b": f"resnet{depth}" for depth in resnets.DEPTHS}
+_ALIASES = {f"resnet{depth}b": f"resnet{depth}" for depth in variants.DEPTHS}
 _OURS: dict[str, tuple[Callable[..., nn.Module], Traits]] = {
-    **{f"resnet{depth}a": (partial(resnets.resnet_a, depth), Traits()) for depth in resnets.DEPTHS},
+    **{f"resnet{depth}a": (partial(variants.resnet_a, depth), Traits()) for depth in variants.DEPTHS},
     **{
-        f"resnet{depth}c": (partial(resnets.resnet_c, depth), Traits())
-        for depth in resnets.DEPTHS
+        f"resnet{depth}c": (partial(variants.resnet_c, depth), Traits())
+        for depth in variants.DEPTHS
         if not timm.is_model(f"resnet{depth}c")
     },
     **{f"sprint{width}": (partial(sprint.Sprint, width), Traits()) for width in sprint.WIDTHS},
     **{f"shake26_2x{width}d": (partial(shake.ShakeResNet, width), Traits(_CIFAR)) for width in shake.WIDTHS},
-    **{f"repvgg_{size}g2": (partial(repvgg.repvgg_g2, size), Traits()) for size in repvgg.SIZES},
+    **{f"repvgg_{size}g2": (partial(variants.repvgg_g2, size), Traits()) for size in variants.SIZES},
     "repmlp_res50": (repmlp.repmlp_res50, Traits(sized=True)),
     "repmlp_res50_light": (repmlp.repmlp_res50_light, Traits(sized=True)),
     "repmlp_cifar": (repmlp.repmlp_cifar, Traits(_CIFAR, sized=True)),
@@ -96,3 +98,29 @@ def create_model(
         return timm.create_model(name, num_classes=num_classes, **arguments)
     with downloading(name) as loading:
         return timm.create_model(name, num_classes=num_classes, **loading, **arguments)
+
+
+@contextmanager
+def downloading(name: str) -> Iterator[dict[str, Any]]:
+    """Yield the arguments that make timm load a network's weights. Cached weights need no connection."""
+    config = timm.get_pretrained_cfg(name)
+    repository = None if config.hf_hub_filename else config.hf_hub_id
+    if repository and isinstance(file := try_to_load_from_cache(repository, "model.safetensors"), str):
+        yield {"pretrained": True, "pretrained_cfg_overlay": {"file": file, "custom_load": False}}
+        return
+    logger = logging.getLogger("huggingface_hub")
+    level = logger.level
+    logger.setLevel(logging.ERROR)  # It logs each retry, and the lack of a token.
+    try:
+        if repository:  # Fails at once without a connection, where the download would retry for a minute.
+            get_hf_file_metadata(hf_hub_url(repository, "config.json"))
+        yield {"pretrained": True}
+    except (AssertionError, TypeError):  # The network's arguments are at fault.
+        raise
+    except Exception as error:
+        raise InputError(
+            f"Could not download the pretrained weights of {name} ({type(error).__name__}). Check the network "
+            "connection, give a local file with --weights, or train from scratch with --no-pretrained."
+        ) from error
+    finally:
+        logger.setLevel(level)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from .backbone import Backbone
-from .pyramid import Pyramid
+from .fpn import FPN
 from .segmenter import FCN
 
 BACKBONE = "backbone.body.network."  # Where the classifier's weights lie in either.
@@ -30,7 +30,7 @@ class Head:
     def attach(self, backbone: Backbone, class_count: int, size: tuple[int, int]) -> nn.Module:
         if self.output_stride and max(backbone.strides) > self.output_stride:
             backbone.dilate(self.output_stride, size)
-        pyramid = Pyramid(backbone, self.width, self.strides)
+        pyramid = FPN(backbone, self.width, self.strides)
         if self.task == "segment":
             return FCN(pyramid, class_count)
         from .detector import Detector

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 
-class RoiPool(nn.Module):
+class RoIAlign(nn.Module):
     """torchvision's aligned RoIAlign with one sample a bin, from the last level where a box spans `side` cells.
 
     On a CPU its gradient is many times faster than torchvision's, and its shapes do not depend on the boxes.

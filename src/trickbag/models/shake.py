@@ -8,7 +8,7 @@ from ..tricks import ShakeShake, he_init
 
 WIDTHS = (32, 64, 96)
 _STEM_WIDTH = 16
-_BLOCKS_A_STAGE = 4
+_BLOCKS_PER_STAGE = 4
 
 
 class ShiftedShortcut(nn.Module):
@@ -60,7 +60,7 @@ class ShakeResNet(nn.Module):
         channels = _STEM_WIDTH
         for stage, stride in enumerate((1, 2, 2)):
             wide = width * 2**stage
-            rest = (ShakeBlock(wide, wide, 1) for _ in range(_BLOCKS_A_STAGE - 1))
+            rest = (ShakeBlock(wide, wide, 1) for _ in range(_BLOCKS_PER_STAGE - 1))
             self.stages.append(nn.Sequential(ShakeBlock(channels, wide, stride), *rest))
             self.feature_info.append({"num_chs": wide, "reduction": 2**stage, "module": f"stages.{stage}"})
             channels = wide

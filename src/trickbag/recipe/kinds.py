@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import user_path
 
-SMALLEST_SIDE, LARGEST_SIDE = 8, 4096
+MIN_SIDE, MAX_SIDE = 8, 4096
 PHASES = 100
 SWITCH_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
@@ -80,7 +80,7 @@ def _switch(value: Any) -> bool:
 def _size(value: Any) -> tuple[int, int]:
     sides = re.split("[x\N{MULTIPLICATION SIGN}]", value.lower()) if isinstance(value, str) else value
     sides = list(sides) if isinstance(sides, Iterable) else [sides]
-    height, width = map(whole(SMALLEST_SIDE, LARGEST_SIDE).parse, sides * 2 if len(sides) == 1 else sides)
+    height, width = map(whole(MIN_SIDE, MAX_SIDE).parse, sides * 2 if len(sides) == 1 else sides)
     return height, width
 
 
@@ -128,7 +128,7 @@ def text(placeholder: str) -> Kind:
 
 
 SWITCH = Kind("", "true or false", _switch)
-SIZE = Kind("PX|HxW", f"a side or HEIGHTxWIDTH, each from {SMALLEST_SIDE} to {LARGEST_SIDE} pixels", _size)
+SIZE = Kind("PX|HxW", f"a side or HEIGHTxWIDTH, each from {MIN_SIDE} to {MAX_SIDE} pixels", _size)
 DURATION = Kind("45s|10m|2h", "a duration with its unit, such as 45s, 10m or 1h30m", _seconds)
 PACE = Kind("COUNTS", f"{PHASES} step counts, as a run with --time records them", _pace)
 DEVICE = Kind("auto|cpu|mps|cuda[:N]", "auto, cpu, mps, cuda or cuda:N", _device)

@@ -14,22 +14,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..models.anatomy import stages
-from ..models.blueprint import Blueprint, Normalize
-from ..models.workarounds import workarounds
+from ..models.kernels import workarounds
+from ..models.spec import ModelSpec, Normalize
+from ..models.structure import stages
 
-_FEWEST_PLACES = 9
+_MIN_PLACES = 9
 
 
 def activation_maps(
-    model: nn.Module, blueprint: Blueprint, views: Sequence[np.ndarray], classes: Sequence[int], seconds: float
+    model: nn.Module, spec: ModelSpec, views: Sequence[np.ndarray], classes: Sequence[int], seconds: float
 ) -> list[np.ndarray | None]:
     """For each view, a coarse map from 0 to 1 of what speaks for its class, or None if none can be made.
 
     No further map is begun after `seconds`, so the list may be shorter than `views`.
     """
     device = next(model.parameters()).device
-    normalize = Normalize(blueprint).to(device)
+    normalize = Normalize(spec).to(device)
     maps: list[np.ndarray | None] = []
     end = time.monotonic() + seconds
     with _recording(model) as outputs:
@@ -67,7 +67,7 @@ def _recording(model: nn.Module) -> Iterator[list[Any]]:
 def _map(model: nn.Module, evidence: Tensor, outputs: list[Any], aspect: float) -> np.ndarray | None:
     for output in reversed(outputs):
         features = _as_grid(model, output, aspect)
-        if features is None or features[0].numel() < _FEWEST_PLACES:
+        if features is None or features[0].numel() < _MIN_PLACES:
             continue
         gradient = _as_grid(model, torch.autograd.grad(evidence, output, retain_graph=True)[0], aspect)
         if gradient is None or not gradient.any():  # A ViT's head reads the class token alone.

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..data.dataset import Dataset
 from ..data.index import Index
+from ..inference.run import Run
 from ..recipe import Recipe
 from ..runs.metrics import by_parts, softmax
-from ..runs.run import Run
 from .activation import activation_maps
-from .confusion import MOST_CLASSES_IN_A_GRID, Confusion
+from .confusion import MAX_CLASSES_IN_A_GRID, Confusion
 from .pictures import as_pixels, embed, with_heat
 from .run import PREDICTIONS, write_report
 from .spreadsheet import write_csv
@@ -40,7 +40,7 @@ def write_run_report(
     """
     labels, predicted = data.val.labels(data.classes), logits.argmax(1)
     chances = by_parts(
-        lambda part, wanted: np.take_along_axis(softmax(part / run.card.temperature), wanted, 1).round(6),
+        lambda part, wanted: np.take_along_axis(softmax(part / run.metadata.temperature), wanted, 1).round(6),
         logits,
         np.stack([predicted, labels], axis=1),
     )
@@ -76,20 +76,20 @@ def write_run_report(
         metrics=metrics,
         history=history,
         figures=figures,
-        network=run.blueprint.name,
+        network=run.spec.name,
         classes=data.classes,
         train_images=len(data.train),
         mistake_count=len(wrong),
         matrix=confusion,
         weakest_first=np.argsort(np.array([scores["f1"] for scores in per_class], dtype=float), kind="stable").tolist(),
-        overview=embed(confusion.overview()) if len(data.classes) > MOST_CLASSES_IN_A_GRID else None,
+        overview=embed(confusion.overview()) if len(data.classes) > MAX_CLASSES_IN_A_GRID else None,
         pictures=_mistake_pictures(run, [data.val.store.image(data.val.rows[at]) for at in worst], predicted[worst]),
         batch=_batch_pictures(*batch, data.classes, recipe.label_smoothing),
     )
 
 
 def _mistake_pictures(run: Run, views: list[np.ndarray], predicted: np.ndarray) -> list[dict[str, Any]]:
-    maps = activation_maps(run.model, run.blueprint, views, predicted.tolist(), SECONDS_FOR_MAPS)
+    maps = activation_maps(run.model, run.spec, views, predicted.tolist(), SECONDS_FOR_MAPS)
     pictures: list[dict[str, Any]] = [{"plain": embed(view), "map": None, "was_tried": False} for view in views]
     for picture, view, heat in zip(pictures, views, maps, strict=False):
         picture |= {"map": None if heat is None else embed(with_heat(view, heat)), "was_tried": True}

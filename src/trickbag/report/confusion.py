@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-MOST_CLASSES_IN_A_GRID = 20
-_MOST_SQUARES_A_SIDE = 200
+MAX_CLASSES_IN_A_GRID = 20
+_MAX_SQUARES_A_SIDE = 200
 _RIGHT_COLOR, _WRONG_COLOR = (47, 111, 222), (226, 92, 32)
 
 
@@ -52,16 +52,16 @@ class Confusion:
     def grid(self) -> Grid:
         """Of all classes if they fit, or else of those in the commonest mix-ups, each beside its partner."""
         classes = list(range(self.class_count))
-        if self.class_count > MOST_CLASSES_IN_A_GRID:
+        if self.class_count > MAX_CLASSES_IN_A_GRID:
             classes = list(dict.fromkeys(number for cell in self.mixups for number in cell[:2]))
-            classes = classes[:MOST_CLASSES_IN_A_GRID]
+            classes = classes[:MAX_CLASSES_IN_A_GRID]
         counts = [[self.cells[label, guess] for guess in classes] for label in classes]
         elsewhere = [self.images[label] - sum(row) for label, row in zip(classes, counts, strict=True)]
         return Grid(classes, counts, elsewhere)
 
     @property
     def classes_a_square(self) -> int:
-        return math.ceil(self.class_count / _MOST_SQUARES_A_SIDE)
+        return math.ceil(self.class_count / _MAX_SQUARES_A_SIDE)
 
     def overview(self) -> np.ndarray:
         """The whole matrix as RGBA bytes. Neighbouring classes share a square when there are many."""

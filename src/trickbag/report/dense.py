@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ..data.dataset import Dataset
 from ..data.index import Index
+from ..inference.run import Run
 from ..recipe import Recipe
-from ..runs.boxes import LEAST_SCORE
+from ..runs.boxes import MIN_SCORE
 from ..runs.interpreter import Interpreter
 from ..runs.judges import interpreter_for
-from ..runs.run import Run
 from .pictures import as_pixels, embed
 from .run import PREDICTIONS, write_report
 from .spreadsheet import write_csv
@@ -36,7 +36,7 @@ def write_dense_report(
     batch: tuple[Tensor, ...],
 ) -> None:
     """Write report.html, report.json and predictions.csv. `findings` are those of `data.val`."""
-    interpreter = interpreter_for(run.card)
+    interpreter = interpreter_for(run.metadata)
     tallies = [interpreter.tally(finding) for finding in findings]
     worst_first = np.argsort([-tally.pop("errors") for tally in tallies], kind="stable")
     rows = [{"path": index.relative(sample)} | tally for sample, tally in zip(data.val.samples, tallies, strict=True)]
@@ -52,9 +52,9 @@ def write_dense_report(
         metrics=metrics,
         history=history,
         figures={"examples": [rows[at] for at in shown]},
-        network=run.blueprint.name,
+        network=run.spec.name,
         train_images=len(data.train),
-        least_score=LEAST_SCORE,
+        least_score=MIN_SCORE,
         colours={name: "#" + bytes(interpreter.colour(at)).hex() for at, name in enumerate(run.classes)},
         pictures=[_beside_truth(run, interpreter, data, at) for at in shown],
         batch=[
@@ -70,7 +70,7 @@ def _beside_truth(run: Run, interpreter: Interpreter, data: Dataset, at: int) ->
     placement = data.preprocess.placement(sample.shape) * np.tile(view.shape[:2], 2)
     top, left, height, width = placement.round().astype(int)
     image = Image.fromarray(view[top : top + height, left : left + width])
-    found = interpreter.confident(interpreter.answer(run.forward(view[None].copy())[0], sample.shape), LEAST_SCORE)
+    found = interpreter.confident(interpreter.answer(run.forward(view[None].copy())[0], sample.shape), MIN_SCORE)
     return [_drawn(interpreter, image, answer, sample.shape) for answer in (interpreter.truth(sample), found)]
 
 

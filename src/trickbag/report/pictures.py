@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-_LONGEST_LOSSLESS_SIDE = 64
+_MAX_LOSSLESS_SIDE = 64
 _HEAT_STOPS = (0, 0.35, 0.7, 1)
 _HEAT_COLORS = np.array([(20, 10, 60), (150, 30, 110), (245, 110, 30), (255, 240, 110)])
 
@@ -16,7 +16,7 @@ def embed(pixels: np.ndarray, longest_side: int = 224) -> str:
     """A data URI for (height, width, 3 or 4) bytes. Small pictures and those with alpha stay exact."""
     image = Image.fromarray(pixels)
     image.thumbnail((longest_side, longest_side))
-    kind = "png" if image.mode == "RGBA" or max(image.size) <= _LONGEST_LOSSLESS_SIDE else "jpeg"
+    kind = "png" if image.mode == "RGBA" or max(image.size) <= _MAX_LOSSLESS_SIDE else "jpeg"
     file = io.BytesIO()
     image.save(file, kind, quality=85)
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

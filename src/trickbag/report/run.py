@@ -15,7 +15,7 @@ from .axes import Axis, linear_axis
 from .page import METRIC_NAMES, without_folders, write_page
 
 PAGE, FIGURES, PREDICTIONS = "report.html", "report.json", "predictions.csv"
-_MOST_POINTS = 200
+_MAX_POINTS = 200
 
 Point = tuple[float, float]
 
@@ -79,10 +79,10 @@ def _curves(history: list[dict[str, Any]], loss_curve: Sequence[Sequence[float]]
 def _thinned(points: Iterable[tuple[float, float | None]]) -> list[Point]:
     """The finite points, averaged in runs where there are too many. The last one stays as it is."""
     finite = [(x, y) for x, y in points if y is not None and math.isfinite(y)]
-    if len(finite) <= _MOST_POINTS:
+    if len(finite) <= _MAX_POINTS:
         return finite
     *earlier, last = finite
-    length = math.ceil(len(earlier) / (_MOST_POINTS - 1))
+    length = math.ceil(len(earlier) / (_MAX_POINTS - 1))
     runs = (earlier[start : start + length] for start in range(0, len(earlier), length))
     return [*((fmean(x for x, _ in run), fmean(y for _, y in run)) for run in runs), last]
 

@@ -1,1 +1,1 @@
-"""Trained models: what is stored about them, and how they are opened, asked and scored."""
+"""The run folder's format: its files, their versions and its lock."""

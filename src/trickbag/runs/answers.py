@@ -13,27 +13,27 @@ from ..data.decode import decode, upright_size
 from ..data.preprocess import Source
 from ..errors import InputError
 from ..recipe.kinds import number
-from .boxes import LEAST_SCORE
-from .card import Card
+from .boxes import MIN_SCORE
 from .folder import numbered
 from .judges import interpreter_for
 from .masks import MaskInterpreter
+from .metadata import Metadata
 from .metrics import softmax
 
 _DEFAULT_FOLDER = "predictions"
 _SHARP_ENOUGH = 1200  # A larger photo is decoded smaller, to be drawn on.
-_LONGEST_STEM = 200
+_MAX_STEM = 200
 
 
 class Answers:
-    def __init__(self, card: Card, min_score: float | str | None, probabilities: bool) -> None:
-        if min_score is not None and card.task != "detect":
+    def __init__(self, metadata: Metadata, min_score: float | str | None, probabilities: bool) -> None:
+        if min_score is not None and metadata.task != "detect":
             raise InputError("--min-score cannot apply: it chooses among a detector's boxes.")
         try:
-            self.min_score = number("[0, 1]").parse(LEAST_SCORE if min_score is None else min_score)
+            self.min_score = number("[0, 1]").parse(MIN_SCORE if min_score is None else min_score)
         except ValueError:
             raise InputError(f"--min-score must be a number from 0 to 1, not {min_score!r}.") from None
-        self.card, self.interpreter = card, None if card.task == "classify" else interpreter_for(card)
+        self.metadata, self.interpreter = metadata, None if metadata.task == "classify" else interpreter_for(metadata)
         self.has_probabilities = probabilities
         self.folder: Path | None = None
         self._repeats: dict[str, int] = {}
@@ -54,7 +54,7 @@ class Answers:
     def result(self, source: Source, output: np.ndarray) -> dict[str, Any]:
         path = source if isinstance(source, str) else None
         if not self.interpreter:
-            chances, classes = softmax(output[None])[0], self.card.classes
+            chances, classes = softmax(output[None])[0], self.metadata.classes
             best = {"path": path, "label": classes[chances.argmax()], "probability": float(chances.max())}
             if not self.has_probabilities:
                 return best
@@ -63,8 +63,8 @@ class Answers:
         answer = self.interpreter.confident(self.interpreter.answer(output, shape), self.min_score)
         result = {"path": path, "width": shape[1], "height": shape[0]} | self.interpreter.describe(answer)
         if self.folder:
-            image = decode(source, at_least=_SHARP_ENOUGH, levels=self.card.preprocess.levels).image
-            stem = Path(path).stem[:_LONGEST_STEM] if path else "image"
+            image = decode(source, at_least=_SHARP_ENOUGH, levels=self.metadata.preprocess.levels).image
+            stem = Path(path).stem[:_MAX_STEM] if path else "image"
             result["picture"] = self._write(self.interpreter.draw(image, answer, shape), stem, ".jpg")
             if isinstance(self.interpreter, MaskInterpreter):
                 result["mask"] = self._write(self.interpreter.as_labelled(answer), stem, "_mask.png")

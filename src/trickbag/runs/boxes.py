@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 from ..data.annotations import Boxed
 from .interpreter import Interpreter
 
-LEAST_SCORE = 0.5  # Of the boxes that are shown. Scoring uses all.
+MIN_SCORE = 0.5  # Of the boxes that are shown. Scoring uses all.
 _MATCHING_IOU = 0.5
 _DIFFICULT, _CROWD = 0, -1
 _PAIRS_AT_ONCE = 10**6  # Of boxes, in one matrix of overlaps.
@@ -26,7 +26,7 @@ class BoxInterpreter(Interpreter):
 
     def answer(self, output: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
         rows = output[(output[:, 4] > 0) & np.isfinite(output).all(1)].astype(float)
-        top, left, height, width = self.card.preprocess.placement(shape) * np.tile(self.card.preprocess.size, 2)
+        top, left, height, width = self.metadata.preprocess.placement(shape) * np.tile(self.metadata.preprocess.size, 2)
         shares = (rows[:, :4].reshape(-1, 2, 2) - (left, top)) / (width, height)
         rows[:, :4] = (shares.clip(0, 1) * shape[::-1]).reshape(-1, 4)
         return rows[(rows[:, 2:4] > rows[:, :2]).all(1)]
@@ -68,7 +68,7 @@ class BoxInterpreter(Interpreter):
         return means | {"images": len(findings), "boxes": int(counts.sum()), "per_class": per_class}
 
     def tally(self, finding: Finding) -> dict[str, Any]:
-        found, true = self.confident(finding.found, LEAST_SCORE), finding.true
+        found, true = self.confident(finding.found, MIN_SCORE), finding.true
         counts, is_open, extra = true[:, 4] > 0, np.ones(len(true), dtype=bool), 0
         for box in found:
             overlap = _overlaps(box[None], true)[0] * (true[:, 5] == box[5]) * is_open

@@ -12,49 +12,49 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..models.blueprint import Blueprint
 from ..models.factory import timm_arguments, timm_name
 from ..models.head import Head
-from .card import Card
+from ..models.spec import ModelSpec
 from .claim import is_unfinished
 from .folder import CONFIG, STUDY, WEIGHTS, reading, replacing, write_json
+from .metadata import Metadata
 
 _KEY = "trickbag"
 _TIMM_CROP_MODES = {"crop": "center", "squash": "squash", "pad": "border"}
 
 
-def save_model(folder: Path, model: nn.Module, blueprint: Blueprint, card: Card) -> None:
-    network = {name: value for name, value in asdict(blueprint).items() if value is not None}
-    ours = card.to_json() | {"form": "trainable", "network": network}
+def save_model(folder: Path, model: nn.Module, spec: ModelSpec, metadata: Metadata) -> None:
+    network = {name: value for name, value in asdict(spec).items() if value is not None}
+    ours = metadata.to_json() | {"form": "trainable", "network": network}
     tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in model.state_dict().items()}
     with replacing(folder / WEIGHTS) as partial:
         # The header repeats our part of the config, so that the file alone can start a run.
         partial.write_bytes(save(tensors, metadata={_KEY: json.dumps(ours | {"checksum": tensor_checksum(tensors)})}))
-    write_json(folder / CONFIG, _for_timm(model, blueprint, card) | {_KEY: ours})
+    write_json(folder / CONFIG, _for_timm(model, spec, metadata) | {_KEY: ours})
 
 
-def _for_timm(model: nn.Module, blueprint: Blueprint, card: Card) -> dict[str, Any]:
+def _for_timm(model: nn.Module, spec: ModelSpec, metadata: Metadata) -> dict[str, Any]:
     inherited = getattr(model, "pretrained_cfg", {})
-    size = card.preprocess.size
+    size = metadata.preprocess.size
     return {
-        "architecture": blueprint.architecture,
-        "num_classes": len(card.classes),
-        "label_names": card.classes,
-        "model_args": timm_arguments(blueprint.name, size) if timm_name(blueprint.name) else {},
+        "architecture": spec.architecture,
+        "num_classes": len(metadata.classes),
+        "label_names": metadata.classes,
+        "model_args": timm_arguments(spec.name, size) if timm_name(spec.name) else {},
         "pretrained_cfg": {
             **{key: inherited[key] for key in ("first_conv", "classifier", "fixed_input_size") if key in inherited},
-            "num_classes": len(card.classes),
+            "num_classes": len(metadata.classes),
             "input_size": [3, *size],
             "interpolation": "bilinear",
-            "crop_pct": card.preprocess.crop_fraction,
-            "crop_mode": _TIMM_CROP_MODES[card.preprocess.resize],
-            "mean": blueprint.mean,
-            "std": blueprint.std,
+            "crop_pct": metadata.preprocess.crop_fraction,
+            "crop_mode": _TIMM_CROP_MODES[metadata.preprocess.resize],
+            "mean": spec.mean,
+            "std": spec.std,
         },
     }
 
 
-def read_config(folder: Path) -> tuple[Blueprint, Card]:
+def read_config(folder: Path) -> tuple[ModelSpec, Metadata]:
     if (folder / STUDY).exists():
         raise InputError(f"{folder} is a study, which keeps no model. Train one with --recipe {folder / 'best.toml'}.")
     if is_unfinished(folder):
@@ -65,7 +65,7 @@ def read_config(folder: Path) -> tuple[Blueprint, Card]:
         return _parse(json.loads((folder / CONFIG).read_text())[_KEY], folder)
 
 
-def read_weights(path: Path) -> tuple[dict[str, Tensor], tuple[Blueprint, Card] | None]:
+def read_weights(path: Path) -> tuple[dict[str, Tensor], tuple[ModelSpec, Metadata] | None]:
     """A safetensors file's tensors and, if trickbag wrote it, what they are."""
     with reading(path), safe_open(path, "pt") as file:
         header = (file.metadata() or {}).get(_KEY)
@@ -87,7 +87,7 @@ def tensor_checksum(tensors: dict[str, Tensor], text: str = "") -> str:
     return f"{total:08x}"
 
 
-def _parse(ours: dict[str, Any], source: Path) -> tuple[Blueprint, Card]:
-    card = Card.from_json(ours, str(source))
+def _parse(ours: dict[str, Any], source: Path) -> tuple[ModelSpec, Metadata]:
+    metadata = Metadata.from_json(ours, str(source))
     head = ours["network"].get("head")
-    return Blueprint(**ours["network"] | {"head": head and Head.from_json(head)}), card
+    return ModelSpec(**ours["network"] | {"head": head and Head.from_json(head)}), metadata

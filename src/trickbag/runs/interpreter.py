@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from .card import Card
+from .metadata import Metadata
 
-_MOST_BLOCKS = 20
+_MAX_BLOCKS = 20
 _GOLDEN_TURN = 0.381966
 
 
@@ -19,9 +19,9 @@ class Interpreter(ABC):
 
     metric: str
 
-    def __init__(self, card: Card) -> None:
-        self.card, self.classes = card, card.classes
-        self.numbers = {name: number for number, name in enumerate(card.classes)}
+    def __init__(self, metadata: Metadata) -> None:
+        self.metadata, self.classes = metadata, metadata.classes
+        self.numbers = {name: number for number, name in enumerate(metadata.classes)}
 
     @abstractmethod
     def answer(self, output: np.ndarray, shape: tuple[int, int]) -> np.ndarray: ...
@@ -58,7 +58,7 @@ class Interpreter(ABC):
 
     def pseudo_values(self, findings: Sequence[Any]) -> list[float]:
         """Jackknife values of fixed blocks of images, which vary as the score would. Centred on the score."""
-        whole, blocks = self.scores(findings)[self.metric], min(_MOST_BLOCKS, len(findings))
+        whole, blocks = self.scores(findings)[self.metric], min(_MAX_BLOCKS, len(findings))
         if blocks < 2:
             return [whole]
         block_of = np.arange(len(findings)) * blocks // len(findings)

@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from ..data.locations import cache_folder
+from ..data.cache.entries import cache_folder
 
 
 def shareable(path: str | Path, folder: Path) -> str:

@@ -19,7 +19,7 @@ class MaskInterpreter(Interpreter):
 
     def answer(self, output: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
         """The logits are enlarged and not the mask, so that edges are smooth."""
-        top, left, height, width = self.card.preprocess.placement(shape) * np.tile(output.shape[1:], 2)
+        top, left, height, width = self.metadata.preprocess.placement(shape) * np.tile(output.shape[1:], 2)
         box = left, top, min(left + width, output.shape[2]), min(top + height, output.shape[1])
         best, mask = np.full(shape, -np.inf, dtype=np.float32), np.zeros(shape, dtype=np.uint8)
         is_enlarged = shape[0] >= height and shape[1] >= width
@@ -31,8 +31,8 @@ class MaskInterpreter(Interpreter):
         return mask
 
     def truth(self, sample: Masked) -> np.ndarray:
-        assert self.card.legend
-        return class_map(sample, self.card.legend, self.classes)
+        assert self.metadata.legend
+        return class_map(sample, self.metadata.legend, self.classes)
 
     def finding(self, output: np.ndarray, sample: Masked) -> np.ndarray:
         """For each class, the pixels that are right, true and predicted; at the size of the true mask."""
@@ -79,19 +79,19 @@ class MaskInterpreter(Interpreter):
 
     def as_labelled(self, answer: np.ndarray) -> Image.Image:
         """A mask with the training masks' own numbers or colours, so that it can be read as they are."""
-        assert self.card.legend
-        values: Any = [self.card.legend.value_of(name) for name in self.classes]
-        numbers = list(range(len(values))) if self.card.legend.is_coloured else values
+        assert self.metadata.legend
+        values: Any = [self.metadata.legend.value_of(name) for name in self.classes]
+        numbers = list(range(len(values))) if self.metadata.legend.is_coloured else values
         mask = Image.fromarray(np.array(numbers, dtype=np.uint8 if max(numbers) < 256 else np.uint16)[answer])
-        if max(numbers) < IGNORED or self.card.legend.is_coloured:  # Or it would look black.
+        if max(numbers) < IGNORED or self.metadata.legend.is_coloured:  # Or it would look black.
             palette = np.zeros((256, 3), dtype=np.uint8)
             palette[numbers] = [self.colour(at) for at in range(len(values))]
             mask.putpalette(palette.tobytes())
         return mask
 
     def colour(self, number: int) -> tuple[int, ...]:
-        assert self.card.legend
-        value = self.card.legend.value_of(self.classes[number])
+        assert self.metadata.legend
+        value = self.metadata.legend.value_of(self.classes[number])
         return ImageColor.getrgb(value) if isinstance(value, str) else super().colour(number)
 
 

@@ -10,14 +10,14 @@ from typing import Any
 from ..data.dataset import Dataset
 from ..data.index import Index
 from ..formats import VERSION
-from .card import Seen
 from .folder import SPLIT, read_json, reading, replacing
 from .locations import recall, remember, shareable
+from .metadata import SeenImages
 
 _LINES_AT_A_TIME = 4096
 
 
-def write_split(folder: Path, index: Index, data: Dataset, seen: Seen) -> None:
+def write_split(folder: Path, index: Index, data: Dataset, seen: SeenImages) -> None:
     head: dict[str, Any] = {"format_version": VERSION, "root": shareable(index.root, folder)}
     if index.scattered:
         head["scattered"] = True
@@ -44,9 +44,9 @@ def read_split_file(folder: Path) -> dict[str, Any]:
         return content | {"root": str(recall(json.dumps([content["root"], content["seen"]])) or written)}
 
 
-def read_seen(folder: Path) -> Seen:
+def read_seen(folder: Path) -> SeenImages:
     with reading(folder / SPLIT):
-        return Seen.from_json(read_json(folder / SPLIT)["seen"])
+        return SeenImages.from_json(read_json(folder / SPLIT)["seen"])
 
 
 def _inner_object(pairs: Iterable[tuple[str, str]]) -> Iterator[str]:

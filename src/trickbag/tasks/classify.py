@@ -16,18 +16,18 @@ from ..console import progress
 from ..data.batches import Batches
 from ..deadline import Deadline
 from ..hardware import Hardware
-from ..models.anatomy import first_convs, heads, stages
-from ..models.blueprint import Blueprint, Normalize
-from ..models.inference import fixed_weights
+from ..inference.predictor import CPU_PIXELS_PER_BATCH
+from ..models.kernels import fixed_weights
+from ..models.spec import ModelSpec, Normalize
+from ..models.structure import first_convs, heads, stages
 from ..randomness import stream
 from ..recipe import Recipe
-from ..runs.predictor import CPU_PIXELS_A_BATCH
 from .compiled import EAGER_STEPS, Compiled
 from .memo import FeatureMemo
 from .teacher import Teacher
 
 HEAD_FIT_IMAGES = 2048
-_HEAD_FIT_IMAGES_A_CLASS = 10
+_HEAD_FIT_IMAGES_PER_CLASS = 10
 _PIXELS_TO_WHITEN_ON = 2_000_000
 
 
@@ -35,7 +35,7 @@ class Classify:
     def __init__(
         self,
         model: nn.Module,
-        blueprint: Blueprint,
+        spec: ModelSpec,
         batches: Batches,
         recipe: Recipe,
         hardware: Hardware,
@@ -47,7 +47,7 @@ class Classify:
         self.model, self.batches, self.teacher = model, batches, teacher
         self.recipe, self.hardware = recipe, hardware
         self.image_count = len(batches.labels)
-        self.normalize = Normalize(blueprint).to(hardware.device)
+        self.normalize = Normalize(spec).to(hardware.device)
         self.frozen = tricks.freeze(model, stages(model)[recipe.freeze - 1]) if recipe.freeze else []
         self.network = model  # The part that runs in a step.
         self.features: Tensor | None = None  # The frozen part's output for each image, then for each mirrored.
@@ -114,7 +114,7 @@ class Classify:
         """The images in groups, with the network set up to be read and not trained."""
         height, width = self.recipe.size
         group = self.recipe.batch_size // self.recipe.accumulate
-        group = group if self.hardware.is_gpu else max(1, CPU_PIXELS_A_BATCH // (height * width))
+        group = group if self.hardware.is_gpu else max(1, CPU_PIXELS_PER_BATCH // (height * width))
         self.model.eval()
         self.network.eval()
         with (
@@ -157,7 +157,7 @@ class Classify:
 
     def _fit_head(self) -> None:
         labels, class_count = self.batches.labels, self.batches.class_count
-        quota = max(_HEAD_FIT_IMAGES_A_CLASS, HEAD_FIT_IMAGES // class_count)
+        quota = max(_HEAD_FIT_IMAGES_PER_CLASS, HEAD_FIT_IMAGES // class_count)
         shuffled = stream(self.recipe.seed, "head fit").permutation(self.image_count)
         by_class = np.split(shuffled[np.argsort(labels[shuffled], kind="stable")], np.cumsum(np.bincount(labels)))
         chosen = np.concatenate([members[:quota] for members in by_class])

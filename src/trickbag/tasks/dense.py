@@ -12,20 +12,18 @@ from .. import tricks
 from ..data.dense_batches import DenseBatches, window_size
 from ..hardware import Hardware
 from ..models import traits
-from ..models.anatomy import heads
-from ..models.blueprint import Blueprint, Normalize
+from ..models.spec import ModelSpec, Normalize
+from ..models.structure import heads
 from ..randomness import stream
 from ..recipe import Recipe
 
 
 class DenseTask:
-    def __init__(
-        self, model: Any, blueprint: Blueprint, batches: DenseBatches, recipe: Recipe, hardware: Hardware
-    ) -> None:
+    def __init__(self, model: Any, spec: ModelSpec, batches: DenseBatches, recipe: Recipe, hardware: Hardware) -> None:
         self.model, self.batches, self.recipe, self.hardware = model, batches, recipe, hardware
         self.image_count = len(batches.labels)
-        self.normalize = Normalize(blueprint).to(hardware.device)
-        self.size = recipe.size if traits(blueprint.name).sized else window_size(recipe.size, recipe.crop_area)
+        self.normalize = Normalize(spec).to(hardware.device)
+        self.size = recipe.size if traits(spec.name).sized else window_size(recipe.size, recipe.crop_area)
         body = model.backbone.body
         self.frozen = tricks.freeze(body.network, body.stages[recipe.freeze - 1]) if recipe.freeze else []
         self.auxiliary = tricks.AuxiliaryHead(heads(model)[:1] if recipe.aux_head else [])

@@ -10,24 +10,22 @@ from torch.nn import functional as F
 from ..data.annotations import IGNORED
 from ..data.dense_batches import MaskBatches
 from ..hardware import Hardware
-from ..models.blueprint import Blueprint
+from ..models.spec import ModelSpec
 from ..recipe import Recipe
 from .compiled import EAGER_STEPS, Compiled
 from .dense import DenseTask
 
-_LEAST_SHARE = 1e-3  # A rarer class weighs no more than one of this share.
+_MIN_SHARE = 1e-3  # A rarer class weighs no more than one of this share.
 
 
 class Segment(DenseTask):
-    def __init__(
-        self, model: Any, blueprint: Blueprint, batches: MaskBatches, recipe: Recipe, hardware: Hardware
-    ) -> None:
-        super().__init__(model, blueprint, batches, recipe, hardware)
+    def __init__(self, model: Any, spec: ModelSpec, batches: MaskBatches, recipe: Recipe, hardware: Hardware) -> None:
+        super().__init__(model, spec, batches, recipe, hardware)
         self.compiled = Compiled(model, cuda_graphs=False) if recipe.compile else None
         self.weights = None
         if recipe.balance:
             counts = batches.pixel_counts()
-            shares = np.maximum(counts / max(1, counts.sum()), _LEAST_SHARE)
+            shares = np.maximum(counts / max(1, counts.sum()), _MIN_SHARE)
             weights = shares**-recipe.balance
             self.weights = torch.tensor(weights / (weights @ shares), dtype=torch.float32, device=hardware.device)
 

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from ..audit import brief
 from ..console import note
 from ..data.dataset import Dataset
-from ..planner import Plan
+from ..planning.plan import Plan
 from ..recipe import OPTIONS, Choices, Recipe
 from ..recipe.options import MACHINE, spell
 from .pace import step_count
@@ -28,7 +28,7 @@ def announce(choices: Choices, data: Dataset, planned: Plan) -> None:
     guess = f"about {recipe.epochs:.1f} epochs" if recipe.epochs >= 1 else "under one epoch"
     length = guess if recipe.time else f"{step_count(recipe, len(data.train)):,} steps"
     note(
-        f"Plan: {_HEADS[recipe.task]}{planned.blueprint.name} ({parameters / 1e6:.1f} M parameters, {origin}), "
+        f"Plan: {_HEADS[recipe.task]}{planned.spec.name} ({parameters / 1e6:.1f} M parameters, {origin}), "
         f"{length} on {recipe.device} in {recipe.precision}."
     )
 

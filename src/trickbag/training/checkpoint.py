@@ -18,7 +18,7 @@ from ..formats import VERSION, check_version
 from ..runs.config import tensor_checksum
 from ..runs.folder import CHECKPOINT, reading, replacing
 
-_SHORTEST_INTERVAL = 20.0
+_MIN_INTERVAL = 20.0
 _INTERVAL_IN_SAVES = 100  # So that saving takes about 1% of the run.
 
 
@@ -36,7 +36,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path, every: float | None, state: Callable[[], State | None]) -> None:
         self.path, self.every, self.state = folder / CHECKPOINT, every, state
-        self.due = time.monotonic() + (every or _SHORTEST_INTERVAL)
+        self.due = time.monotonic() + (every or _MIN_INTERVAL)
         self.has_failed = False
 
     def save_if_due(self) -> None:
@@ -55,7 +55,7 @@ class Checkpoints:
                 note(f"Could not write {self.path} ({error.strerror}). Any earlier checkpoint is intact.")
             self.has_failed = True
         now = time.monotonic()
-        self.due = now + (self.every or max(_SHORTEST_INTERVAL, _INTERVAL_IN_SAVES * (now - started)))
+        self.due = now + (self.every or max(_MIN_INTERVAL, _INTERVAL_IN_SAVES * (now - started)))
 
 
 def read_checkpoint(folder: Path) -> State | None:

@@ -12,7 +12,7 @@ from ..data.batches import Batches, zoom_for
 from ..data.dataset import Split
 from ..deadline import Deadline
 from ..hardware import Hardware
-from ..planner import plan
+from ..planning.plan import plan
 from ..recipe import Choices, Recipe
 from ..report.classification import BATCH_SHOWN, write_run_report
 from ..runs.metrics import fit_temperature, scores
@@ -41,7 +41,7 @@ class Classification(Work):
     def task(self, recipe: Recipe, deadline: Deadline | None, at_most: int | None = None) -> Classify:
         self._batches = Batches(self._training_images(at_most), self.data.classes, recipe, self.hardware.device)
         return Classify(
-            self.model, self.run.blueprint, self._batches, recipe, self.hardware, self.teacher, deadline, self.features
+            self.model, self.run.spec, self._batches, recipe, self.hardware, self.teacher, deadline, self.features
         )
 
     def score_on(self, split: Split) -> Score:
@@ -52,7 +52,7 @@ class Classification(Work):
 
     def conclude(self, score: Score) -> dict[str, Any]:
         temperature = fit_temperature(score.findings, self.data.val.labels(self.data.classes))
-        self.run.card = replace(self.run.card, temperature=temperature)
+        self.run.metadata = replace(self.run.metadata, temperature=temperature)
         taught = {"teacher_top1": self._teacher_top1} if self.teacher else {}
         return taught | super().conclude(score) | {"temperature": temperature}
 
@@ -77,5 +77,5 @@ class Classification(Work):
 
     def _logits(self, split: Split) -> np.ndarray:
         mine = self._this_ranks(split)
-        parts = self.hardware.team.gather(self.run.logits(mine.views(), len(mine), "Scoring"))
+        parts = self.hardware.world.all_gather(self.run.logits(mine.views(), len(mine), "Scoring"))
         return np.concatenate(parts) if len(parts) > 1 else parts[0]

@@ -12,10 +12,10 @@ from ..data.dataset import Split
 from ..data.dense_batches import BoxBatches, MaskBatches, dense_zoom
 from ..deadline import Deadline
 from ..hardware import Hardware
-from ..planner.dense import plan_dense
+from ..inference.evaluation import refuse_nothing_to_score
+from ..planning.dense import plan_dense
 from ..recipe import Choices, Recipe
 from ..report.dense import BATCH_SHOWN, write_dense_report
-from ..runs.evaluation import refuse_nothing_to_score
 from ..runs.judges import interpreter_for
 from ..tasks.dense import DenseTask
 from ..tasks.detect import Detect
@@ -34,18 +34,18 @@ class DenseWork(Work):
         planned = plan_dense(choices, index, hardware, deadline)
         super().__init__(choices, source, hardware, deadline, planned, dense_zoom(choices["crop_area"]))
         refuse_nothing_to_score(self.data.val.samples, index, "val")
-        self.interpreter = interpreter_for(self.run.card)
+        self.interpreter = interpreter_for(self.run.metadata)
         self.metric = self.interpreter.metric
 
     def task(self, recipe: Recipe, deadline: Deadline | None, at_most: int | None = None) -> DenseTask:
-        blueprint, legend = self.run.blueprint, self.run.card.legend
+        spec, legend = self.run.spec, self.run.metadata.legend
         images = self._training_images(at_most), self.data, recipe, self.hardware.device
-        assert blueprint.head
+        assert spec.head
         if legend:
-            masks = MaskBatches(*images, legend, blueprint.head.strides[0])
-            self._task = Segment(self.model, blueprint, masks, recipe, self.hardware)
+            masks = MaskBatches(*images, legend, spec.head.strides[0])
+            self._task = Segment(self.model, spec, masks, recipe, self.hardware)
         else:
-            self._task = Detect(self.model, blueprint, BoxBatches(*images), recipe, self.hardware)
+            self._task = Detect(self.model, spec, BoxBatches(*images), recipe, self.hardware)
         return self._task
 
     def score_on(self, split: Split) -> Score:
@@ -70,7 +70,7 @@ class DenseWork(Work):
         )
 
     def _data_entries(self) -> Entries:
-        yield "the classes", ascii((self.data.classes, self.run.card.legend)).encode()
+        yield "the classes", ascii((self.data.classes, self.run.metadata.legend)).encode()
         yield from super()._data_entries()
 
     def _rehearse_scoring(self, views: np.ndarray) -> None:
@@ -80,4 +80,4 @@ class DenseWork(Work):
         mine = self._this_ranks(split)
         outputs = self.run.outputs(mine.views(), len(mine), "Scoring")
         found = [self.interpreter.finding(output, sample) for output, sample in zip(outputs, mine.samples, strict=True)]
-        return list(chain(*self.hardware.team.gather(found)))
+        return list(chain(*self.hardware.world.all_gather(found)))

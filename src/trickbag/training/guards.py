@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..errors import TrainingDiverged
-from ..models.anatomy import batch_norms
+from ..models.structure import batch_norms
 from ..tasks.compiled import EAGER_STEPS
 
 _WINDOW = 20
@@ -16,7 +16,7 @@ _HEALTHY_STEPS = 3
 _BLOW_UP = 100
 
 
-class NormStatistics:
+class BatchNormGuard:
     """Looks after the running statistics of the batch norms that are being trained."""
 
     def __init__(self, model: nn.Module, fresh: bool) -> None:
@@ -42,7 +42,7 @@ class NormStatistics:
             torch._foreach_copy_(self.buffers, self.kept.split([len(buffer) for buffer in self.buffers]))
 
 
-class DivergenceWatch:
+class DivergenceMonitor:
     def __init__(self, lr: float) -> None:
         self.lr = lr
         self.first: float | None = None

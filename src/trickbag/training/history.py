@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from ..formats import VERSION
-from .guards import DivergenceWatch
+from .guards import DivergenceMonitor
 
 _STEPS_BETWEEN_READS = 10  # Reading a loss makes the host wait for the device.
-_MOST_CURVE_POINTS = 200
+_MAX_CURVE_POINTS = 200
 
 
 class History:
     def __init__(self, lr: float) -> None:
         self.rows: list[dict[str, Any]] = []
-        self.watch = DivergenceWatch(lr)
+        self.watch = DivergenceMonitor(lr)
         self.started = time.monotonic()
         self._unread: list[tuple[Tensor, float]] = []
         self._losses: list[float] = []  # Of the present epoch.
@@ -98,7 +98,7 @@ class History:
             return
         stretches = self._stretches
         if not stretches or stretches[-1][0] == self._stretch_steps:
-            if len(stretches) == _MOST_CURVE_POINTS:
+            if len(stretches) == _MAX_CURVE_POINTS:
                 stretches[:] = map(_joined, stretches[::2], stretches[1::2])
                 self._stretch_steps *= 2
             stretches.append([0, 0.0, 0.0])

@@ -6,32 +6,32 @@ from pathlib import Path
 
 from ..data.dataset import StoredSplit
 from ..data.index import Index, Sample
+from ..distributed import World
 from ..errors import InputError, some_of
 from ..formats import VERSION
 from ..runs.folder import INVENTORY, reading, replacing
-from ..team import Team
 
 # Each input's name, and bytes that change when its content, its label or its split does.
 Entries = Iterable[tuple[str, bytes]]
 
 
-def take_inventory(inventory: Callable[[], Entries], folder: Path, team: Team, earlier: int | None) -> int:
+def take_inventory(inventory: Callable[[], Entries], folder: Path, world: World, earlier: int | None) -> int:
     """Returns its checksum. A new run's inventory is written; a resumed run's must have the `earlier` checksum."""
-    written = team.from_leader(lambda: _write(folder, inventory())) if earlier is None else None
-    found = written if written is not None and team.is_leader else checksum(inventory())
-    if len(set(team.gather(found))) > 1:
+    written = world.on_main(lambda: _write(folder, inventory())) if earlier is None else None
+    found = written if written is not None and world.is_main else checksum(inventory())
+    if len(set(world.all_gather(found))) > 1:
         raise InputError("The ranks do not all see the same images. Give each the same copy of the data.")
     if earlier not in (None, found):
-        changes = team.from_leader(lambda: _changes(folder, inventory()))
+        changes = world.on_main(lambda: _changes(folder, inventory()))
         raise InputError(
             f"The data has changed since {folder} was started ({changes}). Put it back as it was, or train a new run."
         )
     return found
 
 
-def read_stored_split(folder: Path, index: Index, team: Team) -> StoredSplit:
+def read_stored_split(folder: Path, index: Index, world: World) -> StoredSplit:
     """A resumed run keeps the split that it began with, whatever today's rules would make of its data."""
-    lines = set(team.from_leader(lambda: _read(folder)))
+    lines = set(world.on_main(lambda: _read(folder)))
 
     def split_of(sample: Sample, digest: bytes) -> str | None:
         entries = ((index.relative(sample), digest + sample.checksum_input(split)) for split in ("train", "val"))

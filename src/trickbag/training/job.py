@@ -10,16 +10,16 @@ from pathlib import Path
 from ..console import note
 from ..data.index import Index
 from ..deadline import Deadline
+from ..distributed import SINGLE_PROCESS, World
 from ..errors import InputError, TrainingDiverged, explaining_lack_of_memory, is_out_of_memory
 from ..hardware import Hardware, find_hardware
+from ..inference.run import Run
 from ..interrupts import interrupt, postponing_interrupts
-from ..planner import most_useful_epochs
+from ..planning.defaults import max_useful_epochs
 from ..recipe import Choices, Recipe
 from ..recipe.options import MAY_CHANGE
 from ..runs.folder import METRICS, RECIPE, save_recipe
 from ..runs.request import parsed, refuse_changed_recipe_file
-from ..runs.run import Run
-from ..team import ALONE, Team
 from .checkpoint import Checkpoints, State, read_checkpoint
 from .classification import Classification
 from .dense import DenseWork
@@ -37,8 +37,8 @@ def make_work(choices: Choices, source: DataSource, hardware: Hardware, deadline
     return (Classification if source.index.task == "classify" else DenseWork)(choices, source, hardware, deadline)
 
 
-def train_run(choices: Choices, index: Index, folder: Path, started: float, team: Team = ALONE) -> Run:
-    return Job(choices, DataSource(index), folder, started, team).run()
+def train_run(choices: Choices, index: Index, folder: Path, started: float, world: World = SINGLE_PROCESS) -> Run:
+    return Job(choices, DataSource(index), folder, started, world).run()
 
 
 class Job:
@@ -46,17 +46,19 @@ class Job:
     trainer: Trainer
     history: History
 
-    def __init__(self, choices: Choices, source: DataSource, folder: Path, started: float, team: Team = ALONE) -> None:
-        self.choices, self.source, self.folder, self.team = choices, source, folder, team
-        self.hardware = find_hardware(choices.values.get("device", "auto"), team)
+    def __init__(
+        self, choices: Choices, source: DataSource, folder: Path, started: float, world: World = SINGLE_PROCESS
+    ) -> None:
+        self.choices, self.source, self.folder, self.world = choices, source, folder, world
+        self.hardware = find_hardware(choices.values.get("device", "auto"), world)
         self.started, self.budget, self.first_step = started, choices["time"], 0
         self.data_checksum: int | None = None
         self.timed: TimedPace | None = None
-        self.saved = team.from_leader(self._read_checkpoint)
+        self.saved = world.on_main(self._read_checkpoint)
         if self.saved:  # What was chosen stays chosen, whatever the machine's speed is now.
             facts = self.saved.facts
             if facts["data"] is not None:  # A study's runs share its split.
-                source.stored_split = read_stored_split(folder, source.index, team)
+                source.stored_split = read_stored_split(folder, source.index, world)
             held = parsed(facts["recipe"])
             self.started -= facts["seconds"]
             self.budget, self.first_step, self.data_checksum = held.pop("time", None), facts["step"], facts["data"]
@@ -74,7 +76,7 @@ class Job:
             score = self.work.score(with_test=True)
             steps = {"steps": self.trainer.step, "resumed_from_step": self.first_step}
             score = replace(score, metrics=score.metrics | self.work.conclude(score) | steps)
-            metrics = self.team.from_leader(
+            metrics = self.world.on_main(
                 lambda: save_run(self.folder, self.work, self._recipe_as_run(), self.history, score, self.seconds)
             )
         run = self.work.run
@@ -92,7 +94,7 @@ class Job:
                 self._train(checkpoints)
             except Exception as error:
                 # After these, such as a streamed file that is gone, the weights are whole.
-                if (isinstance(error, InputError) or is_out_of_memory(error)) and self.team.is_leader and trainer.step:
+                if (isinstance(error, InputError) or is_out_of_memory(error)) and self.world.is_main and trainer.step:
                     checkpoints.save()
                 raise
             self.history = trainer.whole_history()
@@ -102,7 +104,7 @@ class Job:
             except TrainingDiverged:
                 raise
             except BaseException:
-                if self.team.is_leader and not (self.folder / METRICS).exists():
+                if self.world.is_main and not (self.folder / METRICS).exists():
                     checkpoints.save()
                 raise
             self.work.model.requires_grad_(True)
@@ -125,21 +127,21 @@ class Job:
 
     def _begin(self, recipe: Recipe) -> None:
         """Once the data is decoded: check it, and say what the run is about to do."""
-        self.data_checksum = take_inventory(self.work.inventory, self.folder, self.team, self.data_checksum)
+        self.data_checksum = take_inventory(self.work.inventory, self.folder, self.world, self.data_checksum)
         if self.saved:
             note(f"Resuming {self.folder} after step {self.first_step:,}.")
         else:
-            self.team.from_leader(lambda: save_recipe(self.folder / RECIPE, recipe, is_final=False))
+            self.world.on_main(lambda: save_recipe(self.folder / RECIPE, recipe, is_final=False))
             self.work.announce()
 
     def _timed_pace(self, deadline: Deadline) -> TimedPace:
         recipe, end, taken = self.trainer.recipe, deadline.end, None
-        most_epochs = most_useful_epochs(recipe.pretrained, recipe.task)
+        most_epochs = max_useful_epochs(recipe.pretrained, recipe.task)
         most_steps = round(most_epochs * self.work.image_count / recipe.batch_size)
         if self.saved:  # However long it took to start again, the schedule keeps half of what it had left.
             had_left = end - self.started - self.saved.facts["seconds"]
             end, taken = max(end, time.monotonic() + had_left / 2), self.saved.facts["pace"]
-        return TimedPace(recipe, end, most_steps, taken, self.team)
+        return TimedPace(recipe, end, most_steps, taken, self.world)
 
     def _train(self, checkpoints: Checkpoints) -> None:
         trainer, work = self.trainer, self.work
@@ -147,10 +149,10 @@ class Job:
         steps = trainer.steps(pace, validate=lambda: work.validate().metrics[work.metric])
         with postponing_interrupts() as received, closing(steps):  # type: ignore[type-var]
             for _ in steps:
-                if stop := self.team.highest(received()):
-                    self.team.from_leader(checkpoints.save)
+                if stop := self.world.all_reduce_max(received()):
+                    self.world.on_main(checkpoints.save)
                     interrupt(stop)
-                if self.team.is_leader:
+                if self.world.is_main:
                     checkpoints.save_if_due()
         if self.timed and self.timed.ended_early:
             note(f"Ending early, after {trainer.epoch:.0f} epochs: more would not help.")

@@ -13,14 +13,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import tricks
 from ..console import note, progress
+from ..distributed import World
 from ..errors import is_out_of_memory
 from ..hardware import Hardware
-from ..models.workarounds import workarounds
+from ..models.kernels import workarounds
 from ..randomness import torch_seed
 from ..recipe import Recipe
-from ..team import Team
 from .checkpoint import State
-from .guards import NormStatistics
+from .guards import BatchNormGuard
 from .history import History
 from .optimizers import load_optimizers, make_optimizers, make_scaler, optimizer_tensors, update_loss_scale
 from .pace import Span, warmup_length
@@ -54,7 +54,7 @@ class Trainer:
     """Trains `task.model` in place, from the start or from a checkpoint's state."""
 
     def __init__(self, task: Task, recipe: Recipe, hardware: Hardware, saved: State | None = None) -> None:
-        self.task, self.recipe, self.hardware, self.team = task, recipe, hardware, hardware.team
+        self.task, self.recipe, self.hardware, self.world = task, recipe, hardware, hardware.world
         task.enter_training_mode()
         self.optimizers = make_optimizers(task.model, recipe, task.auxiliary)
         self.scaler = make_scaler(recipe, hardware.device)
@@ -63,12 +63,12 @@ class Trainer:
         self.step, self.lr = 0, 0.0
         if saved:
             self._restore(saved)
-        self.statistics = NormStatistics(task.model, fresh=not recipe.pretrained)
-        self.loss: Any = DistributedDataParallel(_Loss(task)) if self.team.size > 1 else task.loss
+        self.statistics = BatchNormGuard(task.model, fresh=not recipe.pretrained)
+        self.loss: Any = DistributedDataParallel(_Loss(task)) if self.world.size > 1 else task.loss
         # Batch norm needs two images. A rank that a tiny batch leaves without them repeats another's, at no weight.
-        working = min(self.team.size, recipe.batch_size // 2)
-        self.rows = Team(self.team.rank % working, working).share(recipe.batch_size)
-        self.weight = 1 / recipe.batch_size if self.team.rank < working else 0.0
+        working = min(self.world.size, recipe.batch_size // 2)
+        self.rows = World(self.world.rank % working, working).shard(recipe.batch_size)
+        self.weight = 1 / recipe.batch_size if self.world.rank < working else 0.0
 
     @property
     def epoch(self) -> float:
@@ -104,22 +104,22 @@ class Trainer:
         self.statistics.undo_if_not_finite()
         if self.average:
             self.average.update()
-        self.team.add_up(loss)
+        self.world.all_reduce(loss)
         return loss
 
     def _gradients(self, done: float) -> Tensor:
-        rank = f" {self.team.rank}" if self.team.rank else ""
+        rank = f" {self.world.rank}" if self.world.rank else ""
         torch.manual_seed(torch_seed(self.recipe.seed, "network" + rank, self.step))
         self.statistics.forget_initial_values(self.step)
         batch = self.task.batch(self.step, done, self.rows)
         count, parts, first = len(batch[0]), self.recipe.accumulate, self.rows.start
         total = torch.zeros((), device=self.hardware.device)
         for start, end in pairwise(-(-count * part // parts) for part in range(parts + 1)):
-            with self.loss.no_sync() if self.team.size > 1 and end < count else nullcontext():
+            with self.loss.no_sync() if self.world.size > 1 and end < count else nullcontext():
                 with self.hardware.autocast(self.recipe.precision):
                     part = tuple(tensor[start:end] for tensor in batch)
                     loss = self.loss(part, self.step, slice(first + start, first + end)) * (end - start) * self.weight
-                self.scaler.scale(loss * self.team.size).backward()  # The ranks' gradients are averaged.
+                self.scaler.scale(loss * self.world.size).backward()  # The ranks' gradients are averaged.
             total += loss.detach()
         return total
 
@@ -130,7 +130,7 @@ class Trainer:
             except (RuntimeError, MemoryError) as error:
                 parts = min(2 * self.recipe.accumulate, self.recipe.batch_size // 2)
                 # Other ranks are already waiting in this step, and a CUDA graph cannot accumulate.
-                is_stuck = parts == self.recipe.accumulate or self.team.size > 1 or self.recipe.compile
+                is_stuck = parts == self.recipe.accumulate or self.world.size > 1 or self.recipe.compile
                 if is_stuck or not is_out_of_memory(error):
                     raise
             note(f"The device ran out of memory. Going on with --accumulate {parts}; the batch stays the same.")
@@ -144,7 +144,7 @@ class Trainer:
         """Within the block the model is as if the run ended here. With `keep`, it stays so unless the block fails."""
         if self.average:
             self.average.apply()
-        self.team.copy_leaders(self.task.model.buffers())
+        self.world.broadcast(self.task.model.buffers())
         try:
             yield
         except BaseException:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 
 from .. import tricks
-from ..models.anatomy import heads
+from ..models.structure import heads
 from ..recipe import Recipe
 
 _MIN_LOSS_SCALE = 1.0

@@ -8,9 +8,9 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from statistics import median_low
 
+from ..distributed import SINGLE_PROCESS, World
 from ..recipe import Recipe
 from ..recipe.kinds import PHASES
-from ..team import ALONE, Team
 from ..tricks.progressive import progressive_costs
 
 Span = tuple[float, float]
@@ -39,9 +39,14 @@ class TimedPace:
     """
 
     def __init__(
-        self, recipe: Recipe, deadline: float, most_steps: int, taken: list[int] | None = None, team: Team = ALONE
+        self,
+        recipe: Recipe,
+        deadline: float,
+        most_steps: int,
+        taken: list[int] | None = None,
+        world: World = SINGLE_PROCESS,
     ) -> None:
-        self.recipe, self.deadline, self.most_steps, self.team = recipe, deadline, most_steps, team
+        self.recipe, self.deadline, self.most_steps, self.world = recipe, deadline, most_steps, world
         self.counts = taken or [0] * PHASES
 
     @property
@@ -55,8 +60,8 @@ class TimedPace:
 
     def __iter__(self) -> Iterator[Span]:
         # Only the leader reads its clock, so all ranks take the same steps.
-        phases = self._phases() if self.team.is_leader else iter(())
-        while (phase := self.team.highest(next(phases, -1))) >= 0:
+        phases = self._phases() if self.world.is_main else iter(())
+        while (phase := self.world.all_reduce_max(next(phases, -1))) >= 0:
             self.counts[phase] += 1
             yield phase / PHASES, (phase + 1) / PHASES
 

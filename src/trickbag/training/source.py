@@ -4,7 +4,7 @@ from ..data.dataset import Dataset, StoredSplit, prepare
 from ..data.index import Index
 from ..data.preprocess import Preprocess
 from ..deadline import Deadline
-from ..runs.card import Fingerprints
+from ..runs.metadata import Fingerprints
 from .inventory import Entries, checksum
 
 

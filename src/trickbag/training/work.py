@@ -19,14 +19,14 @@ from ..data.dataset import Split, as_views
 from ..data.preprocess import Preprocess
 from ..deadline import Deadline
 from ..hardware import Hardware
-from ..planner import Plan, fit_to_image_count
+from ..inference.predictor import batched
+from ..inference.run import Run
+from ..planning.plan import Plan, fit_to_image_count
 from ..randomness import stream
 from ..recipe import Choices, Recipe
-from ..runs.card import Card, Fingerprints, Seen, data_identity
 from ..runs.config import save_model
 from ..runs.folder import SPLIT, weights_digest
-from ..runs.predictor import batched
-from ..runs.run import Run
+from ..runs.metadata import Fingerprints, Metadata, SeenImages, data_identity
 from ..runs.split_file import read_seen, write_split
 from ..tasks.memo import FeatureMemo
 from .announce import announce
@@ -35,7 +35,7 @@ from .inventory import Entries
 from .loop import Task
 from .source import DataSource
 
-_FEWEST_COMPARED, _MOST_COMPARED = 100, 1000
+_MIN_COMPARED, _MAX_COMPARED = 100, 1000
 _POINTS_OF_NOISE = 0.5
 
 
@@ -74,7 +74,7 @@ class Work(ABC):
         self.index, self.teacher_folder = source.index, teacher
         self.features = FeatureMemo()  # A study gives all its runs the same one.
         self.known = _already_trained_on(planned, teacher)
-        levels = planned.start.card.preprocess.levels if planned.start and planned.start.card else None
+        levels = planned.start.metadata.preprocess.levels if planned.start and planned.start.metadata else None
         preprocess = Preprocess(choices["size"], choices["resize"], choices["crop_fraction"] or 1.0, levels)
         self.data = source.prepare(preprocess, zoom, choices["val_fraction"], self.known, deadline)
         self.image_count = len(self.data.train)
@@ -83,7 +83,7 @@ class Work(ABC):
         self._zoom, self._start = zoom, copy.deepcopy(planned.model.state_dict()) if planned.epochs_to_recover else {}
         self.model = hardware.place(planned.model)
         legend = self.index.legend if isinstance(self.index, AnnotatedIndex) else None
-        card = Card(
+        metadata = Metadata(
             self.data.classes,
             self.data.preprocess,
             1.0,
@@ -92,7 +92,7 @@ class Work(ABC):
             choices["masks"],
             choices["ignore"] or (),
         )
-        self.run = Run(Path(), self.model, planned.blueprint, card)
+        self.run = Run(Path(), self.model, planned.spec, metadata)
 
     @abstractmethod
     def task(self, recipe: Recipe, deadline: Deadline | None, at_most: int | None = None) -> Task:
@@ -113,9 +113,7 @@ class Work(ABC):
     @property
     def images_to_compare(self) -> int:
         """How many training images `keep_the_better` scores twice."""
-        return (
-            min(self.image_count, max(_FEWEST_COMPARED, min(len(self.data.val), _MOST_COMPARED))) if self._start else 0
-        )
+        return min(self.image_count, max(_MIN_COMPARED, min(len(self.data.val), _MAX_COMPARED))) if self._start else 0
 
     def keep_the_better(self, epochs: float) -> None:
         """Put the starting weights back if a short run has made them worse. Training images decide."""
@@ -159,7 +157,7 @@ class Work(ABC):
     def seconds_to_score_an_image(self) -> float:
         """Measured, on one rank."""
         some = islice(self.data.val.views(), self.choices["batch_size"])
-        views = next(batched(some, self.choices["size"], self.run.pixels_a_batch))
+        views = next(batched(some, self.choices["size"], self.run.pixels_per_batch))
         timings = []
         with self.run.for_many_batches():
             for _ in range(3):
@@ -189,7 +187,7 @@ class Work(ABC):
 
     def save(self, folder: Path) -> None:
         write_split(folder, self.index, self.data, self._seen)
-        save_model(folder, self.model, self.run.blueprint, self.run.card)
+        save_model(folder, self.model, self.run.spec, self.run.metadata)
 
     def _rehearse_scoring(self, views: np.ndarray) -> None:
         self.run.forward(views)
@@ -204,17 +202,17 @@ class Work(ABC):
 
     def _this_ranks(self, split: Split) -> Split:
         is_mine = np.zeros(len(split), dtype=bool)
-        is_mine[self.hardware.team.share(len(split))] = True
+        is_mine[self.hardware.world.shard(len(split))] = True
         return split.where(is_mine)
 
     @cached_property
-    def _seen(self) -> Seen:
-        return Seen(data_identity(self.index), chain(self.known, self.data.train.digests), self.data.val.digests)
+    def _seen(self) -> SeenImages:
+        return SeenImages(data_identity(self.index), chain(self.known, self.data.train.digests), self.data.val.digests)
 
 
 def _already_trained_on(planned: Plan, teacher: Path | None) -> Fingerprints:
     """What a starting run or a teacher was trained on shapes this model too."""
     ancestors = [teacher] if teacher else []
-    if planned.start and planned.start.card:
+    if planned.start and planned.start.metadata:
         ancestors.append(planned.start.path if planned.start.path.is_dir() else planned.start.path.parent)
     return Fingerprints(chain(*(read_seen(path).trained for path in ancestors if (path / SPLIT).exists())))

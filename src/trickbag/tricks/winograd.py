@@ -14,7 +14,7 @@ from .winograd_conv import FixedKernels, winograd_conv2d
 
 _Convolve = Callable[[Tensor, Tensor], Tensor]
 
-_FEWEST_PIXELS = 400  # In a batch; on fewer, transforming the kernel costs more than the rest saves.
+_MIN_PIXELS = 400  # In a batch; on fewer, transforming the kernel costs more than the rest saves.
 
 
 def winograd_share(layer: nn.Module) -> float:
@@ -45,7 +45,7 @@ def winograd(model: nn.Module, *, fixed_weights: bool = False) -> AbstractContex
 def _forward(convolve: _Convolve, conv: Any, images: Tensor) -> Tensor:
     # PyTorch's own forward pass is the better of its three, so alone it takes wider layers to beat.
     repays = (torch.is_grad_enabled() and conv.weight.requires_grad) or winograd_share(conv) < 0.6
-    if not (is_plain_float32(images) and repays and images.ndim == 4 and images[:, 0].numel() >= _FEWEST_PIXELS):
+    if not (is_plain_float32(images) and repays and images.ndim == 4 and images[:, 0].numel() >= _MIN_PIXELS):
         return nn.Conv2d.forward(conv, images)
     rate = conv.dilation[0]
     output = convolve(images, conv.weight) if rate == 1 else _dilated(convolve, images, conv.weight, rate)

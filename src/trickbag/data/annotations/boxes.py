@@ -6,13 +6,13 @@ from pathlib import Path
 from ...console import note
 from ...errors import InputError, some_of
 from .samples import Box, Boxed
-from .stated import BOXES_AS_EVIDENCE, Stated, in_pixels
+from .stated import BOXES_AS_EVIDENCE, RawAnnotation, in_pixels
 from .turns import Photo, read_headers, turns_of_labels
 
-_MOST_OVERHANGING = 0.2  # The share of the boxes that may lie over the edge by more than a quarter.
+_MAX_OVERHANGING = 0.2  # The share of the boxes that may lie over the edge by more than a quarter.
 
 
-def fit_to_images(stated: Sequence[Stated]) -> list[Boxed]:
+def fit_to_images(stated: Sequence[RawAnnotation]) -> list[Boxed]:
     """The size comes from the image. Boxes are clipped to it, and those left without area are dropped."""
     headers = read_headers([each.image for each in stated])
     photos = [_photo(each, *(found or ((1, 1), 0))) for each, found in zip(stated, headers, strict=True)]
@@ -55,7 +55,7 @@ def fit_to_images(stated: Sequence[Stated]) -> list[Boxed]:
 
 def _weigh_overhang(overhanging: list[Path], box_count: int) -> None:
     """A few boxes over the edge are sloppy. Many are in another form or scale, and then the others are wrong too."""
-    if len(overhanging) > max(1, _MOST_OVERHANGING * box_count):
+    if len(overhanging) > max(1, _MAX_OVERHANGING * box_count):
         files = list(dict.fromkeys(overhanging))
         message = (
             f"{len(overhanging):,} boxes reach far beyond their images, in {some_of(files, 3)}. "
@@ -66,7 +66,7 @@ def _weigh_overhang(overhanging: list[Path], box_count: int) -> None:
         note(message)
 
 
-def _photo(stated: Stated, shape: tuple[int, int], orientation: int) -> Photo:
+def _photo(stated: RawAnnotation, shape: tuple[int, int], orientation: int) -> Photo:
     return Photo(stated.image, shape, orientation, stated.shape == shape, stated.shape == shape[::-1])
 
 

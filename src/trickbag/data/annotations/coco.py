@@ -7,9 +7,9 @@ from typing import Any
 
 from ..scan import Folder
 from .files import Images, reading, split_of_name, split_of_path
-from .omissions import Omissions
+from .omissions import SkippedFiles
 from .samples import Box
-from .stated import Stated, make_box, rotated
+from .stated import RawAnnotation, make_box, rotated
 
 _NOT_BOXES = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
 
@@ -34,7 +34,7 @@ def _without_outlines(entry: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
-def read_coco(files: list[CocoFile], images: Images, omitted: Omissions) -> list[Stated]:
+def read_coco(files: list[CocoFile], images: Images, skipped: SkippedFiles) -> list[RawAnnotation]:
     stated = []
     for file, content in files:
         split = split_of_path(file, images.root) or split_of_name(file)
@@ -42,10 +42,10 @@ def read_coco(files: list[CocoFile], images: Images, omitted: Omissions) -> list
             boxes = _boxes_by_image(content)
             for entry in content["images"]:
                 image = images.find(entry["file_name"], file, split)
-                if omitted.unless_whole(f"{entry['file_name']} in {file}", image, [split]):
+                if skipped.unless_whole(f"{entry['file_name']} in {file}", image, [split]):
                     shape = float(entry.get("height") or 0), float(entry.get("width") or 0)
                     place = split or split_of_path(str(image), images.root)
-                    stated.append(Stated(file, str(image), place, shape, boxes[str(entry["id"])]))
+                    stated.append(RawAnnotation(file, str(image), place, shape, boxes[str(entry["id"])]))
     return stated
 
 

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from ...errors import InputError, some_of
 from ..folder_names import parsed, split_of_folder
-from ..index import SplitName, loosely, nfc, split_named
-from ..limits import check_label_file
+from ..index import SplitName, check_label_file, loosely, nfc, split_named
 from ..scan import Folder, stem_of, without_extension
 
 _LISTS = "imagesets"

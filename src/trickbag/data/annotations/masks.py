@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 from ...console import note
 from ...errors import InputError, some_of
+from ..cache.catalog import remembered
 from ..decode import Header
 from ..index import SplitName
-from ..remembered import remembered
 from ..scan import stem_of
 from .files import Images, SplitLists, split_of_path
 from .legend import IGNORED, LEGEND, Legend, Value, find_legend
 from .mask_search import image_names, refuse_further_masks, without_last_word
-from .omissions import Omissions
+from .omissions import SkippedFiles
 from .pixels import Tone, read_mask
 from .samples import Masked
 from .sources import Sources
@@ -25,7 +25,7 @@ from .two_tone import edge_counts, nearest_tones
 
 _SHAPE_TOLERANCE = 0.03
 _SHARE_OF_A_SPECK = 2e-4
-_MOST_SPECKS, _MOST_THIN = 16, 4
+_MAX_SPECKS, _MAX_THIN = 16, 4
 _THIN = 0.6  # The share of a value's pixels that border on another.
 _BLACK = "#000000"
 _DARKEST_SHADE, _GAP_OF_SHADES = 64, 16
@@ -55,7 +55,7 @@ class _Content(NamedTuple):
 
 
 def read_masks(
-    sources: Sources, images: Images, omitted: Omissions, known: Legend | None
+    sources: Sources, images: Images, skipped: SkippedFiles, known: Legend | None
 ) -> tuple[list[Masked], Legend]:
     """`known` is a model's legend, which holds where the data has none."""
     tree, options = sources.tree, sources.options
@@ -69,10 +69,10 @@ def read_masks(
         image = next(filter(None, (images.find(stem, mask, split_of_path(mask, tree.path)) for stem in stems)), None)
         if image is None and len(alike := by_first_words.get(without_last_word(str(mask)), [])) == 1:
             image = alike[0]
-        if splits := omitted.unless_whole(mask, image, lists.splits(mask, Path(image or mask).stem)):
+        if splits := skipped.unless_whole(mask, image, lists.splits(mask, Path(image or mask).stem)):
             pairs.append(_Pair(str(image), mask, splits))
     if not sources.are_masks_chosen:
-        refuse_further_masks(tree, {pair.image: str(pair.mask) for pair in pairs}, omitted.described)
+        refuse_further_masks(tree, {pair.image: str(pair.mask) for pair in pairs}, skipped.described)
     contents = [_Content.from_json(*facts) for facts in remembered([str(pair.mask) for pair in pairs], "masks", _facts)]
     origin, legend = find_legend(tree) or ("the model", known)
     if known and legend is known and any(name != str(known.value_of(name)) for name in known.classes):
@@ -166,8 +166,8 @@ def _deduced(root: Path, contents: list[_Content]) -> Legend:
         return _with_blends(Legend(((dark, str(dark)), (light, str(light)))), contents)
     specks = {value for value, count in values.items() if count < _SHARE_OF_A_SPECK * values.total()}
     are_numbered = not is_coloured and max(values.keys() - {IGNORED}, default=0) < 2 * len(values)  # type: ignore[operator]
-    is_blurred = _MOST_THIN < len(thin) < len(values) < 2 * len(thin) and not are_numbered
-    if len(specks) > _MOST_SPECKS or is_blurred:
+    is_blurred = _MAX_THIN < len(thin) < len(values) < 2 * len(thin) and not are_numbered
+    if len(specks) > _MAX_SPECKS or is_blurred:
         raise InputError(
             f"The masks in {root} have {len(values):,} values, many on very few pixels, as smoothed edges have. "
             f"Save them without smoothing; if these are classes, list them in a {LEGEND}."

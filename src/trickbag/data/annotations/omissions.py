@@ -7,7 +7,7 @@ from ...errors import InputError, some_of
 from ..index import SplitName
 
 
-class Omissions:
+class SkippedFiles:
     def __init__(self) -> None:
         self.imageless: list[object] = []
         self.unlisted: list[object] = []
@@ -32,10 +32,10 @@ class Omissions:
                 "Give the folder that holds both, and name each mask or XML file like its image."
             )
         bare = [image for image in images if image not in self.described]
-        for omitted, kind in (
+        for skipped, kind in (
             (self.imageless, "annotations without an image"),
             (self.unlisted, "annotations that no list in ImageSets names"),
             (bare, "images without an annotation"),
         ):
-            if omitted and self.described:
-                note(f"Left out {kind} ({len(omitted):,}): {some_of(omitted, 3)}.")
+            if skipped and self.described:
+                note(f"Left out {kind} ({len(skipped):,}): {some_of(skipped, 3)}.")

@@ -11,7 +11,7 @@ from ..decode import opened_upright, turned
 from .legend import IGNORED, Legend, Value
 from .samples import Masked
 
-_MOST_COLOURS = 4096
+_MAX_COLOURS = 4096
 _JPEG_NOISE = 48
 _SHARE_OF_A_JPEG_NEAR_TWO_LEVELS = 0.95
 
@@ -66,9 +66,9 @@ def class_map(sample: Masked, legend: Legend, classes: Sequence[str]) -> np.ndar
 
 def _from_colours(image: Image.Image, path: str) -> Mask:
     """Clear pixels count as black."""
-    found = image.getcolors(_MOST_COLOURS)
+    found = image.getcolors(_MAX_COLOURS)
     if found is None:
-        raise InputError(f"{path} has over {_MOST_COLOURS:,} colours, so it is no mask. Save masks without smoothing.")
+        raise InputError(f"{path} has over {_MAX_COLOURS:,} colours, so it is no mask. Save masks without smoothing.")
     tones, counts = {}, {}
     for count, channels in found:
         rgba = bytes(channels)  # type: ignore[arg-type]

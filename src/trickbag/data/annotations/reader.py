@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from ...console import note
 from ...errors import InputError
-from ..limits import check_class_count
+from ..index import check_class_count
 from .boxes import fit_to_images
 from .coco import read_coco
 from .files import Images
 from .legend import IGNORED, Legend
 from .mask_search import several_masks
 from .masks import read_masks
-from .omissions import Omissions
+from .omissions import SkippedFiles
 from .samples import Annotated, AnnotatedIndex, Masked
 from .sources import Sources
 from .unread import refuse_unread_formats
@@ -28,17 +28,17 @@ _EXPECTED = {
 def read_annotated(sources: Sources, name: str, task: str, legend: Legend | None) -> AnnotatedIndex:
     """`legend` says what masks mean where the data does not."""
     tree = sources.tree
-    images, omitted = Images(tree.path, sources.photos), Omissions()
+    images, skipped = Images(tree.path, sources.photos), SkippedFiles()
     samples: Sequence[Annotated]
     if task == "detect":
-        stated = read_voc(tree, images, omitted) + read_coco(sources.coco, images, omitted)
+        stated = read_voc(tree, images, skipped) + read_coco(sources.coco, images, skipped)
         left_out = sources.options.ignored_among({box.label for each in stated for box in each.boxes})
         samples = fit_to_images(
             [each._replace(boxes=[box for box in each.boxes if box.label not in left_out]) for each in stated]
         )
     else:
-        samples, legend = read_masks(sources, images, omitted, legend)
-    omitted.report(images.paths)
+        samples, legend = read_masks(sources, images, skipped, legend)
+    skipped.report(images.paths)
     if not any(sample.present for sample in samples):
         refuse_unread_formats(tree)
         raise InputError(f"{tree.path} has no {_EXPECTED[task]}.")

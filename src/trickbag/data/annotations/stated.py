@@ -13,12 +13,12 @@ from .samples import Box
 
 BOXES_AS_EVIDENCE = 10
 _ANGLES = ("rotation", "angle", "theta", "rotate", "rotation_angle")
-_LEAST_REACH, _MOST_REACH = 0.75, 1.05  # Where the farthest box ends, as a share of the frame that it was drawn in.
+_MIN_REACH, _MAX_REACH = 0.75, 1.05  # Where the farthest box ends, as a share of the frame that it was drawn in.
 
 _Shape = tuple[float, ...]
 
 
-class Stated(NamedTuple):
+class RawAnnotation(NamedTuple):
     """One image, as its annotation file describes it."""
 
     source: Path
@@ -64,7 +64,7 @@ def rotated(box: Box, fields: Mapping[str, Any]) -> Box:
     return box._replace(corners=(x - across, y - down, x + across, y + down))
 
 
-def in_pixels(stated: Sequence[Stated], shapes: Sequence[_Shape | None]) -> Sequence[Stated]:
+def in_pixels(stated: Sequence[RawAnnotation], shapes: Sequence[_Shape | None]) -> Sequence[RawAnnotation]:
     """`shapes` are those of the images as they were labelled; None for an unreadable one."""
     _refuse_shares(stated)
     known = {row: (stated[row], shape) for row, shape in enumerate(shapes) if shape}
@@ -81,21 +81,21 @@ def in_pixels(stated: Sequence[Stated], shapes: Sequence[_Shape | None]) -> Sequ
     return [_scaled(*misstated[row]) if row in misstated else each for row, each in enumerate(stated)]
 
 
-def _refuse_shares(stated: Sequence[Stated]) -> None:
+def _refuse_shares(stated: Sequence[RawAnnotation]) -> None:
     """Converters from YOLO's format sometimes forget to multiply by the size."""
     sources = dict.fromkeys(each.source for each in stated if each.boxes)
     if sources and all(max(box.corners) < 2 for each in stated for box in each.boxes):
         raise InputError(f"The boxes in {some_of(list(sources), 3)} are shares of the image. Give them in pixels.")
 
 
-def _refuse_corners(images: list[tuple[Stated, _Shape]]) -> None:
+def _refuse_corners(images: list[tuple[RawAnnotation, _Shape]]) -> None:
     """Converters to COCO sometimes write right and bottom for width and height. Read so, every box would fit."""
     beyond = []
     for each, (height, width) in images:
         for left, top, right, bottom in (box.corners for box in each.boxes):
             if not (left <= right - left <= width + 1 and top <= bottom - top <= height + 1):
                 return
-            if max(right / width, bottom / height) > _MOST_REACH:
+            if max(right / width, bottom / height) > _MAX_REACH:
                 beyond.append(each.source)
     if len(beyond) >= BOXES_AS_EVIDENCE:
         raise InputError(
@@ -104,7 +104,7 @@ def _refuse_corners(images: list[tuple[Stated, _Shape]]) -> None:
         )
 
 
-def _were_resized(images: list[tuple[Stated, _Shape]]) -> bool:
+def _were_resized(images: list[tuple[RawAnnotation, _Shape]]) -> bool:
     """Whether they changed size after labelling: their boxes fill the stated frame, and not the real one."""
     may_be_turned = any(each.shape == shape[::-1] for each, shape in images)
     if may_be_turned or sum(len(each.boxes) for each, _ in images) < BOXES_AS_EVIDENCE:
@@ -112,12 +112,12 @@ def _were_resized(images: list[tuple[Stated, _Shape]]) -> bool:
     return _fill([(each, each.shape) for each, _ in images]) and not _fill(images)
 
 
-def _fill(images: list[tuple[Stated, _Shape]]) -> bool:
+def _fill(images: list[tuple[RawAnnotation, _Shape]]) -> bool:
     ends = ((box.corners[2] / width, box.corners[3] / height) for each, (height, width) in images for box in each.boxes)
-    return _LEAST_REACH <= max(map(max, ends)) <= _MOST_REACH
+    return _MIN_REACH <= max(map(max, ends)) <= _MAX_REACH
 
 
-def _scaled(stated: Stated, shape: _Shape) -> Stated:
+def _scaled(stated: RawAnnotation, shape: _Shape) -> RawAnnotation:
     factors = (shape[1] / stated.shape[1], shape[0] / stated.shape[0]) * 2
     boxes = [box._replace(corners=tuple(map(mul, box.corners, factors))) for box in stated.boxes]
     return stated._replace(boxes=boxes, origin=tuple(map(mul, stated.origin, factors)))

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from ...console import note
 from ...errors import some_of
+from ..cache.catalog import remembered
 from ..decode import Header, header
-from ..remembered import remembered
 
 
 class Photo(NamedTuple):

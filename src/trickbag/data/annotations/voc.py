@@ -9,9 +9,9 @@ from defusedxml import DefusedXmlException, ElementTree
 from ...errors import InputError
 from ..scan import Folder
 from .files import Images, SplitLists, reading, split_of_path
-from .omissions import Omissions
+from .omissions import SkippedFiles
 from .samples import Box
-from .stated import Stated, make_box, rotated
+from .stated import RawAnnotation, make_box, rotated
 
 
 def voc_files(tree: Folder) -> Iterator[tuple[Path, Element]]:
@@ -28,7 +28,7 @@ def voc_files(tree: Folder) -> Iterator[tuple[Path, Element]]:
             raise InputError(f"{file} is in CVAT's own format. Export the task as Pascal VOC or COCO.")
 
 
-def read_voc(tree: Folder, images: Images, omitted: Omissions) -> list[Stated]:
+def read_voc(tree: Folder, images: Images, skipped: SkippedFiles) -> list[RawAnnotation]:
     lists, stated = SplitLists(tree, "main"), []
     for file, root in voc_files(tree):
         with reading(file, "Pascal VOC"):
@@ -39,8 +39,8 @@ def read_voc(tree: Folder, images: Images, omitted: Omissions) -> list[Stated]:
         inner = (root.findtext("filename") or "").strip()
         names = [f"{file.stem}{Path(inner).suffix}", file.stem, inner]
         image = next(filter(None, (images.find(name, file, split_of_path(file, tree.path)) for name in names)), None)
-        splits = omitted.unless_whole(file, image, lists.splits(file, file.stem))
-        stated += [Stated(file, str(image), split, (height, width), boxes) for split in splits]
+        splits = skipped.unless_whole(file, image, lists.splits(file, file.stem))
+        stated += [RawAnnotation(file, str(image), split, (height, width), boxes) for split in splits]
     # Many tools write VOC's form with pixels counted from 0, or with fractions. One such corner gives them away.
     corners = [at for each in stated for box in each.boxes for at in box.corners]
     counts_from_one = all(at >= 1 and at.is_integer() for at in corners)

@@ -6,9 +6,9 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
-from ..entries import entry_for
+from ..cache.catalog import cached_json
+from ..cache.entries import entry_for
 from ..index import Sample
-from ..remembered import cached_json
 from .candidates import candidate_pairs
 from .matching import matches
 

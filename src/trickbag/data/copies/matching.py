@@ -29,21 +29,21 @@ _FINE_BLUR, _COARSE_BLUR = 0.6, 1.6
 # In levels of 255.
 _NOISE = 3
 _ROUNDING = 0.3
-_MOST_LIGHT = 45
-_MOST_TINT, _MOST_PLAIN_TINT = 30, 14
+_MAX_LIGHT = 45
+_MAX_TINT, _MAX_PLAIN_TINT = 30, 14
 
-_MOST_GAIN = 1.45
+_MAX_GAIN = 1.45
 _SAME_GAIN, _SAME_PLACE = 1.04, 0.3  # a ratio; pixels
-_MOST_CREST = 5.5
-_TONES, _MAIN_TONES, _MOST_FLATNESS = 16, 3, 0.8
+_MAX_CREST = 5.5
+_TONES, _MAIN_TONES, _MAX_FLATNESS = 16, 3, 0.8
 # Shares of the detail's energy.
-_MOST_PLAIN_MISMATCH = 0.008
-_MOST_MISMATCH = 0.13
+_MAX_PLAIN_MISMATCH = 0.008
+_MAX_MISMATCH = 0.13
 _MISMATCH_FOR_INTRICACY = 0.7
 _RESAMPLING_ERROR = 0.4
 
 # Errors, over what compression and resampling may explain.
-_MOST_EXCESS, _MOST_SPOT = 0.48, 2.5
+_MAX_EXCESS, _MAX_SPOT = 0.48, 2.5
 
 
 class _Reduced(NamedTuple):
@@ -102,7 +102,7 @@ def _judge(pairs: list[tuple[_Reduced, _Reduced]]) -> np.ndarray:
     first, second = (greys - light[..., None, None]) * (contrast.mean(0) / contrast)[..., None, None]
     warp = _alignment(first, second, _IN_PLACE, _ALIGNING_BLURS)
     is_still = (gain < _SAME_GAIN) & (np.abs(warp).sum(2).max(1) < _SAME_PLACE)
-    alike = (tint < _MOST_TINT) & (gain < _MOST_GAIN) & (np.ptp(light, axis=0) < _MOST_LIGHT)
+    alike = (tint < _MAX_TINT) & (gain < _MAX_GAIN) & (np.ptp(light, axis=0) < _MAX_LIGHT)
     alike &= _agree(first, second, warp, is_still, tint)
     for at in np.flatnonzero(alike):
         alike[at] = _agree_finely(*pairs[at], warp[at, None], is_still[at])
@@ -113,16 +113,16 @@ def _agree(
     first: np.ndarray, second: np.ndarray, warp: np.ndarray, is_still: np.ndarray, tint: np.ndarray
 ) -> np.ndarray:
     """Compare pictures that have been brought to one brightness and contrast."""
-    agrees = _agree_in_place(_detail(first, _IN_PLACE, 0), _detail(second, _IN_PLACE, 0)) & (tint < _MOST_PLAIN_TINT)
+    agrees = _agree_in_place(_detail(first, _IN_PLACE, 0), _detail(second, _IN_PLACE, 0)) & (tint < _MAX_PLAIN_TINT)
     ours, theirs = _detail(first, warp, _margin(first)), _detail(second, -warp, _margin(first))
     mismatch, cover = _mismatch(ours, theirs)
-    if (close := mismatch < _MOST_MISMATCH).any():  # The tests below are costly.
+    if (close := mismatch < _MAX_MISMATCH).any():  # The tests below are costly.
         limit = _MISMATCH_FOR_INTRICACY * _intricacy((ours + theirs)[close]) ** 2 * cover[close] ** 3
         # On an empty background, any moved or larger shape would pass for a trimmed one.
-        is_busy = _flatness(first[close]) + _flatness(second[close]) < 2 * _MOST_FLATNESS
+        is_busy = _flatness(first[close]) + _flatness(second[close]) < 2 * _MAX_FLATNESS
         agrees[close] |= (mismatch[close] < limit) & is_busy
     # Compression spreads its errors. With one light and one framing, a lone spot is a change in the scene.
-    return agrees & ~(is_still & (_crest(ours - theirs, cover) > _MOST_CREST))
+    return agrees & ~(is_still & (_crest(ours - theirs, cover) > _MAX_CREST))
 
 
 def _agree_finely(one: _Reduced, other: _Reduced, warp: np.ndarray, is_still: bool) -> bool:
@@ -135,14 +135,14 @@ def _agree_finely(one: _Reduced, other: _Reduced, warp: np.ndarray, is_still: bo
     ours, theirs = _detail(first, warp, _margin(first)), _detail(second, -warp, _margin(first))
     noise = (one.compression_noise + other.compression_noise) * side**2 + _ROUNDING
     errors, energies = _tiles((ours - theirs) ** 2), _tiles(ours**2 + theirs**2)
-    if is_still and (errors > _MOST_SPOT * (noise + 10 * np.median(errors) + 0.02 * energies)).any():
+    if is_still and (errors > _MAX_SPOT * (noise + 10 * np.median(errors) + 0.02 * energies)).any():
         return False
     # In the spectrum, the stripes and outlines that look-alikes share fill few places, and their grain all others.
     window, response = _spectral_weights(ours.shape[1])
     spectra = np.fft.rfft2(np.concatenate([ours, theirs]) * window) / len(window)
     expected = noise * response + _RESAMPLING_ERROR * (np.abs(spectra) ** 2).sum(0) + 1e-9
     excess = (np.abs(spectra[0] - spectra[1]) ** 2 / expected)[response > 0.1].mean()
-    return excess < _MOST_EXCESS * max(1, 96 / side) ** 0.4  # Tiny images lose more in resampling.
+    return excess < _MAX_EXCESS * max(1, 96 / side) ** 0.4  # Tiny images lose more in resampling.
 
 
 @cache
@@ -161,7 +161,7 @@ def _margin(images: np.ndarray) -> int:
 
 def _agree_in_place(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     error, energy = ((ours - theirs) ** 2).mean((1, 2)), (ours**2 + theirs**2).mean((1, 2))
-    return error + _ROUNDING**2 < _MOST_PLAIN_MISMATCH * energy
+    return error + _ROUNDING**2 < _MAX_PLAIN_MISMATCH * energy
 
 
 def _mismatch(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

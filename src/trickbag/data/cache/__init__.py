@@ -1,0 +1,1 @@
+"""Decode once: the pixel cache, and streaming for what it cannot hold."""

@@ -1,0 +1,1 @@
+"""Prediction and evaluation, the same for a run folder and an ONNX file."""

@@ -1,0 +1,77 @@
+"""The one place that swaps a layer's kernel: for Winograd, for packed weights, or because PyTorch's own is faulty.
+
+The faults are those of torch 2.14 on x86. No network is changed: its layers' forward passes are replaced for a block.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import tricks
+from ..reparam.blocks import is_narrow_strided_1x1, slice_then_convolve
+from ..tricks.overriding import Forward, is_plain_float32, overriding_forward
+
+_MIN_ROWS = 400  # On fewer, packing a linear layer's weight costs more than it saves.
+
+
+def workarounds(model: nn.Module) -> AbstractContextManager[None]:
+    return overriding_forward(model, _workaround)
+
+
+def _workaround(layer: nn.Module) -> Forward | None:
+    if not isinstance(layer, nn.Conv2d):
+        return None
+    is_plain = type(layer) is nn.Conv2d
+    if is_plain and is_narrow_strided_1x1(layer):
+        return slice_then_convolve
+    if layer.stride[1] > 1:
+        return _narrow_maps_in_float32
+    is_pointwise = (layer.kernel_size, layer.padding, layer.stride) == ((1, 1), (0, 0), (1, 1))
+    return _batch_as_one_row if is_plain and is_pointwise and layer.groups > 1 else None
+
+
+def _narrow_maps_in_float32(conv: Any, x: Tensor) -> Tensor:
+    """In bfloat16, oneDNN leaves the weight gradient partly unwritten if the input is narrower than the stride."""
+    if x.shape[-1] >= conv.stride[1] or not (x.is_cpu and torch.is_autocast_enabled("cpu")):
+        return type(conv).forward(conv, x)
+    with torch.autocast("cpu", enabled=False):
+        return type(conv).forward(conv, x.float()).to(torch.get_autocast_dtype("cpu"))
+
+
+def _batch_as_one_row(conv: Any, x: Tensor) -> Tensor:
+    """A grouped 1x1 on 1x1 maps, RepMLP's fully connected layer, is many times faster as one row of pixels."""
+    if x.shape[2:] != (1, 1):
+        return nn.Conv2d.forward(conv, x)
+    row = x.reshape(1, 1, len(x), -1).permute(0, 3, 1, 2)
+    return nn.Conv2d.forward(conv, row).permute(0, 2, 3, 1).reshape(len(x), -1, 1, 1)
+
+
+@contextmanager
+def fixed_weights(model: nn.Module, winograd: bool = True) -> Iterator[None]:
+    """Within the block no weight may change: each is brought into its fastest form once, and kept."""
+    with (
+        tricks.winograd(model, fixed_weights=True) if winograd else nullcontext(),
+        overriding_forward(model, _packed_linear),
+    ):
+        yield
+
+
+def _packed_linear(layer: nn.Module) -> Forward | None:
+    """PyTorch's own linear layer packs its weight anew for every batch."""
+    if type(layer) is not nn.Linear or not torch.backends.mkldnn.is_available():
+        return None
+    packed: Tensor | None = None
+
+    def forward(linear: Any, x: Tensor) -> Tensor:
+        nonlocal packed
+        rows = x[..., 0].numel()
+        if torch.is_grad_enabled() or not is_plain_float32(x) or rows < _MIN_ROWS:
+            return nn.Linear.forward(linear, x)
+        if packed is None:
+            packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight, rows)
+        return torch.ops.mkldnn._linear_pointwise(x, packed, linear.bias, "none", [], "")
+
+    return forward

@@ -1,0 +1,58 @@
+"""All that it takes to build a saved network again."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..reparam import ReparamError, expand
+from .backbone import Backbone
+from .factory import create_model, timm_name
+from .head import Head
+from .structure import shrink_stem
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    small_stem: bool = False
+    reparam: str = "none"
+    head: Head | None = None  # With one, the named network is its backbone.
+
+    @property
+    def architecture(self) -> str:
+        """timm's name for it; for a network that timm would build wrongly, a name that timm refuses."""
+        plain = timm_name(self.name) if not self.small_stem and self.reparam == "none" and not self.head else None
+        return plain.partition(".")[0] if plain else f"trickbag_{self.name.partition('.')[0]}"
+
+    def build(self, num_classes: int, size: tuple[int, int], **arguments: Any) -> nn.Module:
+        model = create_model(self.name, num_classes, size=size, **arguments)
+        if self.small_stem:
+            shrink_stem(model)
+        model = add_branches(model, self.reparam)
+        return self.head.attach(Backbone(model, size), num_classes, size) if self.head else model
+
+
+def add_branches(model: nn.Module, style: str, *, fresh: bool = False) -> nn.Module:
+    try:
+        return model if style == "none" else expand(model, style, fresh=fresh)
+    except ReparamError as error:
+        raise InputError(f"--reparam {style} cannot apply: {error}") from None
+
+
+class Normalize(nn.Module):
+    """From pixels between 0 and 1 to what the network was trained on."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.register_buffer("mean", Tensor(spec.mean).view(1, 3, 1, 1))
+        self.register_buffer("std", Tensor(spec.std).view(1, 3, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.std

@@ -15,7 +15,6 @@ from steps import make_noise, step_seconds
 
 import trickbag
 from trickbag.data import batches
-from trickbag.training import job
 
 STEP = {"model": "resnet18", "pretrained": False, "size": 160, "batch_size": 256, "start_size": 1, "device": "cuda"}
 VARIANTS = {
@@ -39,7 +38,7 @@ def host_waits_in_a_step(data, out):
                 torch.cuda.set_sync_debug_mode("default")
             waits.extend(warning for warning in caught if "called a synchronizing" in str(warning.message))
 
-    with mock.patch.object(job, "fixed_pace", pace):
+    with mock.patch("trickbag.training.fit.fixed_pace", pace):
         trickbag.train(data, out=out, mixup=0.2, **STEP | {"batch_size": 32})
     return len(waits)
 

@@ -12,7 +12,7 @@ from PIL import Image, ImageEnhance, ImageOps
 
 from trickbag.audit import check_index
 from trickbag.data.decode import decode
-from trickbag.data.layouts import read_index
+from trickbag.data.readers import read_index
 
 
 def trimmed(image, left, top, right, bottom):

@@ -25,9 +25,9 @@ def main() -> None:
     for needed_anyway in ("trickbag.inference.run", "trickbag.data.dataset"):
         import_module(needed_anyway)
     started = time.monotonic()
-    import_module("trickbag.report")
+    import_module("trickbag.tasks.classification.report")
     seconds = {"imports": time.monotonic() - started}
-    work = import_module("trickbag.training.classification").Classification
+    work = import_module("trickbag.tasks.classification.task").Classification
     write_report = work.write_report
 
     def timed(*arguments):

@@ -26,9 +26,9 @@ TRAIN = """
 import json, sys, time
 from trickbag.cli import main
 from trickbag.training import loop
-from trickbag.tasks.classify import Classify
-imported, steps, batch = time.monotonic(), [], Classify.batch
-Classify.batch = lambda *given: steps.append(time.monotonic()) or batch(*given)
+from trickbag.tasks.classification.task import Classification
+imported, steps, batch = time.monotonic(), [], Classification.batch
+Classification.batch = lambda *given: steps.append(time.monotonic()) or batch(*given)
 status = main(sys.argv[2:])
 open(sys.argv[1], "w").write(json.dumps([imported, steps]))
 sys.exit(status)

@@ -10,7 +10,6 @@ import torch
 from PIL import Image
 
 import trickbag
-from trickbag.training import job
 
 
 def make_noise(root, count, shape):
@@ -36,6 +35,6 @@ def step_seconds(data, steps, between=lambda: None, **options):
             seconds.append(time.perf_counter() - started)
             between()
 
-    with tempfile.TemporaryDirectory() as out, mock.patch.object(job, "fixed_pace", pace):
+    with tempfile.TemporaryDirectory() as out, mock.patch("trickbag.training.fit.fixed_pace", pace):
         trickbag.train(data, out=out, epochs=100, validate_every=0, **options)
     return seconds

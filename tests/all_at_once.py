@@ -10,9 +10,9 @@ from rectangles import DENSE, make_boxes, make_masks, write
 
 import trickbag
 from trickbag.interrupts import Terminated
-from trickbag.planning import budget
-from trickbag.tasks.classify import Classify
-from trickbag.tasks.dense import DenseTask
+from trickbag.planning import measurements
+from trickbag.tasks.classification.task import Classification
+from trickbag.tasks.dense.task import DenseTask
 
 METRICS = {"classify": "top1", "detect": "map", "segment": "miou"}
 STOPPED_IN = 5
@@ -46,8 +46,8 @@ def a_second_a_step(stop_in):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(time, "monotonic", lambda: float(len(steps)))
-        patch.setattr(budget, "_speed", lambda *_: 1e9)
-        for task in (Classify, DenseTask):
+        patch.setattr(measurements, "_speed", lambda *_: 1e9)
+        for task in (Classification, DenseTask):
             patch.setattr(task, "batch", counted(task.batch))
         yield patch
 

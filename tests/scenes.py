@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from trickbag.audit import check_index
-from trickbag.data.layouts import read_index
+from trickbag.data.readers import read_index
 
 
 def scene(seed, size=(120, 90)):

@@ -16,8 +16,8 @@ import trickbag
 from trickbag.ablation.questions import Questions
 from trickbag.cli import main
 from trickbag.cli.arguments import parse
-from trickbag.data.layouts import read_index
-from trickbag.recipe import Choices
+from trickbag.data.readers import read_index
+from trickbag.recipe import Draft, Request
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -45,13 +45,13 @@ def made_small(command):
     def run(data, *, recipe=None, out=None, **given):
         options = {name: value for name, value in given.items() if value is not None}
         study = {name: options.pop(name, None) for name in ("tricks", "vary", "ladder", "seeds")}
-        asked, choices = Questions.parse(**study), Choices(options, recipe)  # They must be right as they are written.
+        asked, request = Questions.parse(**study), Request.parse(options, recipe)  # Each must be right as written.
         network = "model" if read_index(data).task == "classify" else "backbone"
         options |= SMALL | (SMALL_HEAD if network == "backbone" else {})
         if "backbone" in (*options, *asked.vary):
             options["pretrained"] = None
         elif "model" not in asked.vary:
-            (options[network],) = stand_ins([choices[network]] if choices[network] else [])
+            (options[network],) = stand_ins(list(filter(None, [getattr(Draft(request), network)])))
         if command.__name__ == "ablate":
             vary = {name: stand_ins(values) if name == "model" else values for name, values in asked.vary.items()}
             tricks = ["flip"] if asked.asks_for_all else asked.tricks[:1]

@@ -26,7 +26,7 @@ from trickbag.deploy.gptq import round_weights
 from trickbag.deploy.inspection import measure_extremes
 from trickbag.inference.onnx import OnnxModel, feed
 from trickbag.inference.run import Run
-from trickbag.runs.metrics import scores
+from trickbag.tasks.classification.outputs import Labels, scores
 
 
 @pytest.fixture(scope="module")
@@ -316,7 +316,7 @@ def test_int8_must_keep_the_answers_and_not_just_the_score(labels, before, after
         truth, answers = (np.array([*map("ab".index, each)]) for each in (labels, text))
         return run_data.Scored(scores(np.eye(2)[answers], truth), None, list(answers[:, None]))
 
-    assert export_module._shortfall(scored(after), scored(before), "top1", 1) == fault
+    assert export_module._shortfall(scored(after), scored(before), Labels, 1) == fault
 
 
 def test_the_file_gives_no_picture_away_and_its_run_stands_in(exported, trained, shapes, tmp_path, monkeypatch, shell):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from trickbag.runs.metrics import fit_temperature, scores, softmax, wilson_interval
+from trickbag.tasks.classification.outputs import fit_temperature, scores, softmax, wilson_interval
 
 
 def test_wilson_interval_against_published_values():

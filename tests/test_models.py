@@ -3,7 +3,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import trickbag
-from trickbag.models.kernels import workarounds
+from trickbag.models.kernels import fast_kernels
 from trickbag.models.structure import heads, measure
 
 
@@ -88,7 +88,7 @@ def test_every_head_is_found(name, count):
 @pytest.mark.parametrize(("options", "side"), [({"stride": 2}, 7), ({"groups": 2}, 1), ({"groups": 2}, 3)])
 def test_a_workaround_computes_the_layer_itself(options, side):
     conv, x = torch.nn.Conv2d(4, 6, 1, **options).double(), torch.randn(5, 4, side, side).double()
-    with workarounds(conv):
+    with fast_kernels(conv, winograd=False):
         assert "forward" in vars(conv)
         found = conv(x)
     torch.testing.assert_close(found, conv(x))

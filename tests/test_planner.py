@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from trickbag.models import create_model
-from trickbag.planning import defaults
 from trickbag.planning.budget import Budget
-from trickbag.planning.network import build_network
+from trickbag.planning.network import settle_network
 from trickbag.planning.start import Start
 from trickbag.planning.survey import Survey
-from trickbag.recipe import Choices
+from trickbag.recipe import Draft, Request
+from trickbag.tasks.classification import defaults
 
 
 @pytest.fixture(autouse=True)
@@ -24,16 +24,20 @@ def _build_each_network_once(monkeypatch):
 built = cache(create_model)
 
 
+def drafted(options):
+    return Draft(Request.parse(options))
+
+
 def budget(images=3000, shape=(300, 400), work=None, gpu=False):
-    return Budget(Survey(images, images // 4, ["a", "b"], 1.0, shape, []), gpu, work)
+    return Budget(Survey("classify", images, images // 4, ["a", "b"], 1.0, shape, [], False), gpu, work)
 
 
 def fine_tuning(budget, fragile=False, **options):
-    choices = Choices(options | {"time": budget.work and 60})
-    choices.suggest(model=defaults.pretrained_model(choices, budget))
-    defaults.suggest_size(choices, choices["model"], budget)
-    defaults.suggest_fine_tuning(choices, budget, budget.cost(built(choices["model"]), choices["size"]), fragile)
-    return choices.recipe()
+    draft = drafted(options | {"time": budget.work and 60})
+    draft.suggest(model=defaults.pretrained_model(draft, budget))
+    defaults.suggest_size(draft, draft.model, budget)
+    defaults.suggest_fine_tuning(draft, budget, budget.cost(built(draft.model), draft.size), fragile)
+    return draft.recipe()
 
 
 def test_more_time_never_freezes_more_of_a_network_and_ends_in_augmentation():
@@ -57,8 +61,8 @@ def test_batch_norm_networks_keep_their_stages_when_few_images_are_shown(images,
 @pytest.mark.parametrize("name", ["mobilenetv3_small_050", "test_efficientnet", "test_resnet"])
 def test_a_new_head_starts_with_small_logits(name):
     state = create_model(name).state_dict()
-    choices = Choices({"size": 32})
-    model, _, _ = build_network(choices, name, Start(Path("weights"), state, None, None), ["a", "b"])
+    draft = drafted({"size": 32})
+    model = settle_network(draft, name, Start(Path("weights"), state, None, None), ["a", "b"])[0].model
     features = torch.randn(500, model.get_classifier().in_features)
     assert model.get_classifier()(features).std() < 1
 
@@ -86,22 +90,22 @@ def test_a_gpu_trains_the_whole_network():
     ],
 )
 def test_the_size_fits_the_images(shape, pretrained, size):
-    choices = Choices({"pretrained": pretrained})
-    defaults.suggest_size(choices, "resnet18", budget(shape=shape))
-    assert choices["size"] == size
+    draft = drafted({"pretrained": pretrained})
+    defaults.suggest_size(draft, "resnet18", budget(shape=shape))
+    assert draft.size == size
 
 
 def test_more_time_gets_a_wider_network_from_scratch():
-    choices = Choices({"size": 96, "time": 60})
-    widths = [int(defaults.scratch_model(choices, budget(work=work))[6:]) for work in (1e11, 1e13, 1e15)]
+    draft = drafted({"size": 96, "time": 60})
+    widths = [int(defaults.scratch_model(draft, budget(work=work))[6:]) for work in (1e11, 1e13, 1e15)]
     assert widths[0] < widths[1] < widths[2]
 
 
 @pytest.mark.parametrize(("name", "optimizer"), [("sprint64", "muon"), ("resnet18", "muon"), ("repvgg_a0", "adamw")])
 def test_muon_unless_it_would_outlast_the_step(name, optimizer):
-    choices, data = Choices({"size": 96, "batch_size": 64}), budget()
-    defaults.suggest_scratch(choices, data, built(name), data.cost(built(name), (96, 96)))
-    assert choices["optimizer"] == optimizer
+    draft, data = drafted({"size": 96, "batch_size": 64}), budget()
+    defaults.suggest_scratch(draft, data, built(name), data.cost(built(name), (96, 96)))
+    assert draft.optimizer == optimizer
 
 
 def test_a_faster_kernel_does_not_move_the_middle_of_a_network():

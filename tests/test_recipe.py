@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from trickbag import InputError
-from trickbag.recipe import Choices, read_recipe
+from trickbag.recipe import Draft, Request, read_recipe
 
 CLEAN = 'lr = 0.05\nlabel-smoothing = 0.1\nflip = false\nsize = "64x96"\noptimizer = "adamw"\n'
 
@@ -61,20 +61,20 @@ def test_paths_in_a_file_are_relative_to_it(tmp_path):
 
 def test_options_outrank_a_file_and_a_preset(tmp_path):
     read(tmp_path, CLEAN)
-    assert Choices({"lr": "0.3"}, tmp_path / "recipe.toml")["lr"] == 0.3
-    assert Choices({"epochs": 3}, "baseline")["epochs"] == 3
+    assert Draft(Request.parse({"lr": "0.3"}, tmp_path / "recipe.toml")).lr == 0.3
+    assert Draft(Request.parse({"epochs": 3}, "baseline")).epochs == 3
 
 
 def test_a_runs_or_a_studys_folder_stands_for_its_recipe(tmp_path):
     (tmp_path / "best.toml").write_text("lr = 0.2")
-    assert Choices({}, tmp_path)["lr"] == 0.2
+    assert Draft(Request.parse({}, tmp_path)).lr == 0.2
     (tmp_path / "best.toml").rename(tmp_path / "recipe.toml")
-    assert Choices({}, tmp_path)["lr"] == 0.2
+    assert Draft(Request.parse({}, tmp_path)).lr == 0.2
 
 
 def test_values_of_pythons_and_numpys_own_types_become_plain_ones(tmp_path):
     given = {"size": np.array([32, 48]), "seed": np.int32(3), "lr": np.float32(0.5), "flip": np.False_}
-    options = Choices(given | {"time": timedelta(minutes=2), "teacher": tmp_path}).options
+    options = Request.parse(given | {"time": timedelta(minutes=2), "teacher": tmp_path}).options
     plain = {"size": (32, 48), "seed": 3, "lr": 0.5, "flip": False, "time": 120.0, "teacher": str(tmp_path)}
     assert repr(options) == repr(plain)
 
@@ -96,4 +96,4 @@ def test_the_papers_presets_value_for_value():
         "temperature": 20,
     }  # fmt: skip
     for name, expected in {"baseline": baseline, "efficient": efficient, "bag-of-tricks": best}.items():
-        assert {option: Choices({}, name)[option] for option in expected} == expected
+        assert {option: getattr(Draft(Request.parse({}, name)), option) for option in expected} == expected

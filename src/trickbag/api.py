@@ -13,22 +13,24 @@ from .ablation.ladders import LADDERS
 from .ablation.questions import Questions
 from .audit import check_index
 from .console import note, quiet
-from .data.annotations import Legend
+from .data.annotations.legend import Legend
 from .data.dataset import training_classes
-from .data.groups import NO_GROUPS
 from .data.index import Index
-from .data.layouts import DEMO, is_folder, read_index
 from .data.options import DataOptions
 from .data.preprocess import Source
+from .data.readers import DEMO, read_index
+from .data.scan import is_folder
+from .data.tables.groups import NO_GROUPS
 from .distributed import World, init_distributed, is_under_torchrun
 from .errors import InputError, did_you_mean, user_path
 from .inference.evaluation import score
 from .inference.predictor import Predictor
-from .recipe import Choices, flag
-from .recipe.options import MAY_CHANGE, parse_option
+from .recipe import Request, flag
+from .recipe.options import MAY_CHANGE, parse_option, parse_options
 from .runs.claim import claiming, holding, is_unfinished, remove_checkpoint, was_killed_at_the_end
 from .runs.folder import CONFIG, METRICS, RECIPE, REQUEST, STUDY, WEIGHTS, read_json
-from .runs.request import Request, stored_reading
+from .runs.request import read_request, stored_reading, write_request
+from .tasks import outputs_class
 
 if TYPE_CHECKING:
     from .inference.run import Run
@@ -45,7 +47,7 @@ def train(data: StrPath, *, out: StrPath | None = None, recipe: StrPath | None =
     If `out` holds an unfinished run with the same options and data, it is resumed.
     """
     started = time.monotonic()
-    return _begin(data, Request.of(_whereabouts(data), Choices(options, recipe)), out, started)
+    return _start(data, Request.parse(options, recipe, _absolute(data)), out, started)
 
 
 def resume(run: StrPath, *, data: StrPath | None = None, **options: Any) -> Any:
@@ -55,7 +57,7 @@ def resume(run: StrPath, *, data: StrPath | None = None, **options: Any) -> Any:
     `data` says where its data is now, if it has moved. `options` are `device`, `accumulate` and `checkpoint_every`.
     """
     started, folder = time.monotonic(), user_path(run, "a run folder")
-    changes = Choices(options).options
+    changes = Request.parse(options).options
     with init_distributed() as world, ExitStack() as held:
         request = world.on_main(lambda: _reopen(folder, held))
         if fixed := [name for name in changes if name not in (request.may_change if request else MAY_CHANGE)]:
@@ -71,8 +73,8 @@ def resume(run: StrPath, *, data: StrPath | None = None, **options: Any) -> Any:
         # The stored task settles a layout that has come to be refused as ambiguous since the run began.
         index = _read_for_training(data or request.data, request.given | world.on_main(lambda: stored_reading(folder)))
         if has_moved and data and world.is_main:
-            replace(request, data=_whereabouts(data)).write(folder)
-        return _carry_out(replace(request, options=request.options | changes), index, folder, started, world)
+            write_request(folder, replace(request, data=_absolute(data)))
+        return _execute(replace(request, options=request.options | changes), index, folder, started, world)
 
 
 def ablate(
@@ -93,10 +95,10 @@ def ablate(
     """
     started = time.monotonic()
     questions = Questions.parse(tricks, vary, ladder, seeds)
-    choices = Choices(options, recipe or (LADDERS[questions.ladder].preset if questions.ladder else None))
-    request = Request.of(_whereabouts(data), choices, **asdict(questions))
+    recipe = recipe or (LADDERS[questions.ladder].preset if questions.ladder else None)
+    request = replace(Request.parse(options, recipe, _absolute(data)), study=asdict(questions))
     questions.base(request)  # Refuses options that contradict the questions.
-    return _begin(data, request, out, started)
+    return _start(data, request, out, started)
 
 
 def check(
@@ -109,7 +111,7 @@ def check(
 ) -> dict[str, Any]:
     """Find unreadable files, duplicates, leaks between splits and pictures under two labels. It changes nothing."""
     _check_is_data(data)
-    options = Choices({"task": task, "masks": masks, "group_column": group_column, "ignore": ignore}).options
+    options = parse_options({"task": task, "masks": masks, "group_column": group_column, "ignore": ignore})
     return check_index(read_index(data, DataOptions.among(options)))
 
 
@@ -155,15 +157,14 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a model: on the validation split if the data has one or is the run's own, else on every image.
 
-    `masks` and `ignore` are by default those that the model was trained with.
+    `masks` replaces the choice that the model was trained with, and `ignore` adds to its ignored classes.
     """
     started = time.monotonic()
     _check_is_data(data)
     predictor = load(model, device=device)
-    options = predictor.metadata.data_options
-    if given := Choices({"masks": masks, "ignore": ignore}).options:
-        options = DataOptions.among({"task": options.task} | given)
-    index = _read(data, replace(options, group_column=(NO_GROUPS,)), predictor.metadata.legend)
+    own, given = predictor.metadata.data_options, DataOptions.among(parse_options({"masks": masks, "ignore": ignore}))
+    options = replace(own, masks=given.masks or own.masks, ignore=own.ignore + given.ignore, group_column=(NO_GROUPS,))
+    index = _read(data, options, predictor.metadata.legend)
     return score(predictor, index, split) | {"seconds": round(time.monotonic() - started, 2)}
 
 
@@ -188,7 +189,9 @@ def export(
         try:
             load(target)  # An earlier export can be made again; nothing else can.
         except InputError:
-            raise InputError(f"{target} exists and is not an earlier export. Choose another --out.") from None
+            raise InputError(
+                f"{target} is not an earlier export, or is damaged. Delete it, or choose another --out."
+            ) from None
     with _importing():
         from .deploy.export import export_run
         from .inference.run import Run
@@ -234,11 +237,11 @@ def _importing() -> Iterator[None]:
 def _read(data: StrPath, options: DataOptions, legend: Legend | None = None) -> Index:
     try:
         index = read_index(data, options, legend)
-    except InputError:
-        if options.task == "classify" and (found := _task_shown(data)) not in (None, options.task):
+    except InputError as error:
+        if options.task and (found := _task_shown(data)) not in (None, options.task):
             raise InputError(
-                f"{data} is data for --task {found}, and the model or the recipe is a classifier's. Give class "
-                "folders, or build on a classifier with `trickbag train DATA --backbone RUN`."
+                f"{error} It is data for --task {found}, and the model or the recipe is a "
+                f"{outputs_class(options.task).model_noun}'s. To build on a run, train with --backbone RUN."
             ) from None
         raise
     if index.ignored:
@@ -259,46 +262,46 @@ def _read_for_training(data: StrPath, options: Mapping[str, Any]) -> Index:
     return index
 
 
-def _whereabouts(data: StrPath) -> str:
+def _absolute(data: StrPath) -> str:
     _check_is_data(data)
     return DEMO if data == DEMO else str(Path(data).expanduser().absolute())
 
 
-def _begin(data: StrPath, request: Request, out: StrPath | None, started: float) -> Any:
+def _start(data: StrPath, request: Request, out: StrPath | None, started: float) -> Any:
     out = None if out is None else user_path(out, "a new folder")
     with init_distributed() as world, ExitStack() as held:
         index = _read_for_training(data, request.given)
         name = f"{index.name}-study" if request.study else index.name
         # torchrun restarts a failed run with the same command, which must find its folder again.
         claim = claiming(out, name, index.folders, request, carries_on=bool(request.study) or is_under_torchrun())
-        return _carry_out(request, index, world.on_main(lambda: held.enter_context(claim)), started, world)
+        return _execute(request, index, world.on_main(lambda: held.enter_context(claim)), started, world)
 
 
-def _carry_out(request: Request, index: Index, folder: Path, started: float, world: World) -> Any:
+def _execute(request: Request, index: Index, folder: Path, started: float, world: World) -> Any:
     questions = Questions(**request.study) if request.study else None
-    choices = questions.base(request) if questions else request.choices()
-    if request.data == DEMO and not choices.given.keys() & {"model", "weights"}:
-        choices.suggest(pretrained=False)  # It must work offline.
-        if not choices["time"]:
-            choices.suggest(epochs=_DEMO_EPOCHS)
+    request = questions.base(request) if questions else request
+    if request.data == DEMO and not request.given.keys() & {"model", "weights"}:
+        # It must work offline.
+        request = replace(request, defaults={"pretrained": False} | ({} if request.time else {"epochs": _DEMO_EPOCHS}))
     if questions:
         with _importing():
-            from .ablation.study import Study
+            from .ablation.study import run_study
 
-        return Study(choices, questions, index, folder, started, world).run()
+        return run_study(request, questions, index, folder, started, world)
     with _importing():
-        from .training.job import train_run
+        from .training.run import train_run
+        from .training.setup import DatasetCache
 
-    return train_run(choices, index, folder, started, world)
+    return train_run(request, DatasetCache(index), folder, started, world)
 
 
 def _reopen(folder: Path, held: ExitStack) -> Request | None:
     """Lock an unfinished run's folder and read what it was asked for. None if it is finished."""
     if is_unfinished(folder):
-        Request.read(folder)  # Another program's folder is refused before anything in it is touched.
+        read_request(folder)  # Another program's folder is refused before anything in it is touched.
         held.enter_context(holding(folder))
     if is_unfinished(folder):
-        return Request.read(folder)
+        return read_request(folder)
     if not (folder / METRICS).exists():
         unfinished = [other.name for other in folder.parent.glob("*") if _holds(other, REQUEST)]
         hint = did_you_mean(folder.name, unfinished, str(folder).removesuffix(folder.name))

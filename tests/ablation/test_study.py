@@ -17,13 +17,11 @@ from trickbag import InputError
 from trickbag.ablation.design import Design
 from trickbag.ablation.runner import Result, Runner
 from trickbag.ablation.study import Study
-from trickbag.planning import budget
+from trickbag.planning import measurements
 from trickbag.recipe import read_recipe
-from trickbag.tasks.classify import Classify
-from trickbag.tasks.memo import FeatureMemo
-from trickbag.training import source
-from trickbag.training.classification import Classification
-from trickbag.training.job import Job
+from trickbag.tasks.classification.task import Classification
+from trickbag.training import fit, setup
+from trickbag.training.setup import FeatureMemo
 
 
 @pytest.fixture(scope="module")
@@ -42,8 +40,8 @@ def ablate(data, tmp_path):
 @pytest.fixture
 def runs(monkeypatch):
     """The recipe of each run that is finished."""
-    recipes, train = [], Job._train
-    monkeypatch.setattr(Job, "_train", lambda job, *rest: train(job, *rest) or recipes.append(job.trainer.recipe))
+    recipes, train = [], fit._take_steps
+    monkeypatch.setattr(fit, "_take_steps", lambda trainer: train(trainer) or recipes.append(trainer.recipe))
     return recipes
 
 
@@ -79,14 +77,14 @@ def test_arms_differ_from_the_base_in_one_factor_and_identical_ones_run_once(abl
 
 
 def test_an_interrupted_study_and_one_given_more_seeds_repeat_no_run(ablate, runs, monkeypatch):
-    batch = Classify.batch
+    batch = Classification.batch
 
     def stopping(task, step, *rest):
         if (len(runs), step) == (3, 2):
             signal.raise_signal(signal.SIGTERM)
         return batch(task, step, *rest)
 
-    monkeypatch.setattr(Classify, "batch", stopping)
+    monkeypatch.setattr(Classification, "batch", stopping)
     with pytest.raises(KeyboardInterrupt):
         ablate(tricks="mixup")
     with pytest.raises(InputError, match="another --tricks"):
@@ -117,10 +115,10 @@ def test_runs_share_frozen_features_only_where_they_are_the_same(ablate, data, f
 def test_a_runs_network_is_freed_without_the_garbage_collector(ablate, monkeypatch):
     networks, alive, score = [], [], Classification.score
 
-    def counting(work, **how):
-        networks.append(weakref.ref(next(work.model.parameters())))
+    def counting(task, split):
+        networks.append(weakref.ref(next(task.model.parameters())))
         alive.append(sum(network() is not None for network in networks))
-        return score(work, **how)
+        return score(task, split)
 
     monkeypatch.setattr(Classification, "score", counting)
     gc.disable()
@@ -164,9 +162,9 @@ def test_runs_may_be_shorter_than_an_epoch(ablate, runs):
 
 
 def test_runs_share_their_data_only_where_it_is_the_same(ablate, monkeypatch):
-    prepared, used, prepare, score = [], [], source.prepare, Classification.score
-    monkeypatch.setattr(source, "prepare", lambda *a: prepared.append(a[1].size[0]) or prepare(*a))
-    monkeypatch.setattr(Classification, "score", lambda work, **how: used.append(work.data) or score(work, **how))
+    prepared, used, prepare, score = [], [], setup.prepare, Classification.score
+    monkeypatch.setattr(setup, "prepare", lambda *a: prepared.append(a[1].size[0]) or prepare(*a))
+    monkeypatch.setattr(Classification, "score", lambda task, split: used.append(task.data) or score(task, split))
     ablate(tricks="mixup", vary={"size": [8]})
     assert [next(data.val.views()).shape[0] for data in used[:6]] == [16, 16, 8] * 2
     assert prepared[:6] == [16, 8] * 3  # For the plan and for each seed.
@@ -306,15 +304,15 @@ def test_the_refinements_ladder_trains_its_teachers_as_the_paper_does(ablate, ru
 
 @pytest.mark.parametrize(("slowdown", "seeds"), [(1, 4), (1.5, 3)])
 def test_a_time_budget_covers_the_whole_study_with_equal_arms(ablate, runs, monkeypatch, slowdown, seeds):
-    now, batch = [0.0], Classify.batch
+    now, batch = [0.0], Classification.batch
 
     def slow(*arguments):
         now[0] += slowdown if runs else 1
         return batch(*arguments)
 
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    monkeypatch.setattr(budget, "_speed", lambda *_: 1e8)
-    monkeypatch.setattr(Classify, "batch", slow)
+    monkeypatch.setattr(measurements, "_speed", lambda *_: 1e8)
+    monkeypatch.setattr(Classification, "batch", slow)
     study = ablate(tricks="mixup", seeds=4, epochs=None, time="120s")
     assert 85 <= study["seconds"] <= 120
     assert (study["seeds"], len({run.epochs for run in runs})) == (seeds, 1)

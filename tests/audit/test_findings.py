@@ -11,8 +11,8 @@ from scenes import check, names, scene, write
 
 from trickbag.audit import brief, describe
 from trickbag.data.dataset import prepare
-from trickbag.data.layouts import read_index
 from trickbag.data.preprocess import Preprocess
+from trickbag.data.readers import read_index
 
 
 def scenes(seeds):

@@ -254,9 +254,10 @@ def test_an_entry_deleted_while_it_is_built(files, cache, monkeypatch):
 
 STALLED_BUILD = f"""
 import sys, time
-from trickbag.data import cache, filling, preprocess
-filling.CacheWriter.finish = lambda *_: print(flush=True) or time.sleep(60)
-cache.cached(sys.argv[1:], preprocess.Preprocess(({SIDE}, {SIDE})), None, "")
+from trickbag.data import preprocess
+from trickbag.data.cache import build, writer
+writer.CacheWriter.finish = lambda *_: print(flush=True) or time.sleep(60)
+build.cached(sys.argv[1:], preprocess.Preprocess(({SIDE}, {SIDE})), None, "")
 """
 
 
@@ -362,13 +363,13 @@ def test_a_file_larger_than_memory_can_be_mapped(tmp_path):
 
 def test_clearing_removes_only_what_trickbag_made(files, cache, tmp_path):
     store_of(files()[0])
-    earlier_release = ["images/" + "b" * 32 + name for name in ("/pixels", "/found.json", ".lock")]
+    unfinished = ["images/" + "b" * 32 + "/pixels"]
     theirs = ["notes.txt", "images/cat.jpg", "images/holiday/pixels", "images/" + "a" * 32 + "/photo.jpg", "far/pixels"]
-    for name in earlier_release + theirs:
+    for name in unfinished + theirs:
         (cache / name).parent.mkdir(exist_ok=True)
         (cache / name).write_text("12345")
     (cache / "images" / ("c" * 32)).symlink_to(cache / "far")
-    ours = bytes_in(cache) - 5 * len(theirs) - 5
+    ours = bytes_in(cache) - 5 * len(theirs)
     assert (cache_status()["entries"], cache_status()["bytes"]) == (2, ours)
     result = cache_status(clear=True)
     assert (result["removed_entries"], result["removed_bytes"], result["entries"], result["bytes"]) == (2, ours, 0, 0)

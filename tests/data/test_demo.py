@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from trickbag.data import demo
-from trickbag.data.layouts import read_index
+from trickbag.data.readers import read_index
 from trickbag.errors import InputError
 
 

@@ -13,14 +13,14 @@ from pictures import make_classes, same_weights, save
 import trickbag
 from trickbag import InputError
 from trickbag.data import index as index_module
-from trickbag.data.batches import Batches
 from trickbag.data.cache import store as cache_store
 from trickbag.data.dataset import prepare
 from trickbag.data.digests import Digests
-from trickbag.data.layouts import read_index
 from trickbag.data.preprocess import Preprocess
+from trickbag.data.readers import read_index
 from trickbag.runs import split_file
 from trickbag.runs.metadata import SeenImages, data_identity
+from trickbag.tasks.classification.batches import LabelBatches
 
 
 def test_a_streamed_run_ends_with_the_same_weights_and_scores(train, tmp_path, monkeypatch, capfd):
@@ -45,7 +45,7 @@ def test_a_streamed_run_ends_with_the_same_weights_and_scores(train, tmp_path, m
 def test_a_streamed_run_by_time(train, tmp_path, monkeypatch):
     monkeypatch.setenv("TRICKBAG_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TRICKBAG_CACHE_LIMIT", "0")
-    monkeypatch.setattr("trickbag.training.job.max_useful_epochs", lambda *_: 2)
+    monkeypatch.setattr("trickbag.tasks.classification.task.Classification.max_epochs", lambda *_: 2)
     assert train(epochs=None, time=120).metrics["steps"] == 12
 
 
@@ -127,7 +127,7 @@ def test_a_run_stopped_by_a_vanished_file_ends_as_an_unbroken_one(train, tmp_pat
     root = make_classes(tmp_path / "data", {"blue": 10, "red": 10})
     monkeypatch.setenv("TRICKBAG_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TRICKBAG_CACHE_LIMIT", "0")
-    unbroken, augmented = train(root, epochs=4), Batches.augmented
+    unbroken, augmented = train(root, epochs=4), LabelBatches.augmented
     file, elsewhere = root / next(iter(unbroken.split["train"])), tmp_path / "elsewhere"
 
     def lose_the_file(batches, step, *rest):
@@ -136,7 +136,7 @@ def test_a_run_stopped_by_a_vanished_file_ends_as_an_unbroken_one(train, tmp_pat
         return augmented(batches, step, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Batches, "augmented", lose_the_file)
+        patch.setattr(LabelBatches, "augmented", lose_the_file)
         patch.setattr(cache_store, "_PAUSES", ())
         with pytest.raises(InputError, match=re.escape(str(file))):
             train(root, epochs=4, checkpoint_every=0.001)

@@ -6,9 +6,9 @@ from scenes import check, scene, write
 
 from trickbag import InputError
 from trickbag.data.dataset import prepare
-from trickbag.data.layouts import read_index
 from trickbag.data.options import DataOptions
 from trickbag.data.preprocess import Preprocess
+from trickbag.data.readers import read_index
 
 COPIES = {
     "png": lambda image: image,

@@ -11,11 +11,12 @@ from PIL import Image
 
 from trickbag import Recipe, tricks
 from trickbag.data import preprocess as preprocess_module
-from trickbag.data.batches import Batches, BatchSampler, zoom_for
+from trickbag.data.batches import BatchSampler, zoom_for
 from trickbag.data.cache.build import cached
 from trickbag.data.dataset import prepare
-from trickbag.data.layouts import read_index
 from trickbag.data.preprocess import PAD_COLOR, Preprocess
+from trickbag.data.readers import read_index
+from trickbag.tasks.classification.batches import LabelBatches
 
 RED, GREEN, BLUE = (255, 0, 0), (0, 255, 0), (0, 0, 255)
 STRIPES = Image.fromarray(np.repeat(np.array([[RED, GREEN, BLUE]], np.uint8), 100, 1).repeat(100, 0))
@@ -89,7 +90,7 @@ def batches(tmp_path):
     def make(**options):
         recipe = replace(Recipe(size=(16, 16), batch_size=6), **options)
         data = prepare(read_index(root), Preprocess(recipe.size), zoom_for(recipe), 0.2)
-        return Batches(data.train, data.classes, recipe, torch.device("cpu")), data
+        return LabelBatches(data.train, data.classes, recipe, torch.device("cpu")), data
 
     return make
 

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from trickbag.data.layouts import read_index
 from trickbag.data.options import DataOptions
+from trickbag.data.readers import read_index
 from trickbag.errors import InputError
 
 FILES = ["img/007.jpg", "img/a, b.jpg", "img/c.png", "img/e\u0301.jpg"]
@@ -114,7 +114,10 @@ def test_multi_label_is_refused_with_its_line(table, row):
         ("path,label\nimg/c.png,Cat\nimg/007.jpg,cat\n", "'Cat' and 'cat'"),
         ("path,label\nimg/c.png,hot\u00a0dog.\nimg/007.jpg,hot_\uff44og\n", "in several ways"),
         ("path,label\nimg/c.png,1\nimg/007.jpg,1.0\n", "'1' and '1.0'"),
-        ("path,label,valid\nimg/c.png,a,1\nimg/007.jpg,a,1\nimg/\u00e9.jpg,a,0\n", "would hold out most rows"),
+        (
+            "path,label,valid\nimg/c.png,a,1\nimg/007.jpg,a,1\nimg/\u00e9.jpg,a,0\n",
+            "may or may not say which rows are held out",
+        ),
         ("path,label,phase\nimg/c.png,a,train\nimg/007.jpg,a,val\nimg/\u00e9.jpg,a,tset\n", "line 4: the split is"),
         ('path,label,notes\nimg/c.png,a,"open\nimg/007.jpg,b,\n', "line 2: a quoted field"),
         ("path,path,label\nimg/c.png,img/007.jpg,a\n", "line 1: .*twice"),

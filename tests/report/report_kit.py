@@ -12,9 +12,10 @@ from trickbag.data.preprocess import Preprocess
 from trickbag.inference.run import Run
 from trickbag.models.spec import ModelSpec
 from trickbag.recipe import Recipe
-from trickbag.report import write_run_report
+from trickbag.report.run import Report
 from trickbag.runs.metadata import Metadata
-from trickbag.runs.metrics import scores
+from trickbag.tasks.classification.outputs import Labels, scores
+from trickbag.tasks.classification.report import write_classification_report
 from trickbag.tricks import smooth_labels
 
 AWKWARD = ["<script>", "</script>", "=1+1", "$x$", '"><img src=x onerror=alert(1)>', "{{ 7 }}", "猫", "قطة", "w" * 150]
@@ -28,7 +29,7 @@ def logits_for(predicted, class_count, margins=4.0):
     return logits
 
 
-def write_report(folder, classes, labels, logits, *, history=None, targets=None, metrics=None, **options):
+def write_report(folder, classes, labels, logits, *, history=None, curve=None, targets=None, metrics=None, **options):
     """The report of an untrained network on pictures of noise, with the given answers."""
     count, preprocess = len(labels), Preprocess((SIDE, SIDE))
     samples = [Sample(f"{ROOT}/data/{label}/{number}.png", classes[label]) for number, label in enumerate(labels)]
@@ -43,17 +44,17 @@ def write_report(folder, classes, labels, logits, *, history=None, targets=None,
     if targets is None:
         targets = smooth_labels(torch.tensor(labels[:20]), len(classes), 0)
     folder.mkdir(parents=True, exist_ok=True)
-    write_run_report(
+    history = history or [{"epoch": 1.0, "lr": 0.1, "loss": 0.7, "val_top1": 50.0}]
+    report = Report(
         folder,
-        run,
-        recipe=Recipe(**{"model": "sprint16", "size": preprocess.size} | options),
-        metrics=scores(logits, np.array(labels)) | {"seconds": 12.3} | (metrics or {}),
-        history=history or [{"epoch": 1.0, "lr": 0.1, "loss": 0.7, "val_top1": 50.0}],
-        data=data,
-        logits=logits,
-        batch=(torch.rand(len(targets), 3, SIDE, SIDE), targets),
-        index=Index(Path(ROOT, "data"), "data", [], [], {}),
+        Recipe(**{"model": "sprint16", "size": preprocess.size} | options),
+        scores(logits, np.array(labels)) | {"seconds": 12.3} | (metrics or {}),
+        history,
+        curve or [(row["epoch"], row["loss"], row["lr"]) for row in history],
+        Labels,
     )
+    batch, index = (torch.rand(len(targets), 3, SIDE, SIDE), targets), Index(Path(ROOT, "data"), "data", [], [], {})
+    write_classification_report(report, run, index, data, logits, batch)
     return folder / "report.html"
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from trickbag.models.spec import ModelSpec
 from trickbag.models.structure import heads
-from trickbag.report.activation import activation_maps
+from trickbag.tasks.classification.cam import activation_maps
 
 PLAIN = ModelSpec("", (0, 0, 0), (1, 1, 1))
 

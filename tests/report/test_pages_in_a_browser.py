@@ -7,7 +7,7 @@ import pytest
 from report.report_kit import AWKWARD, ROOT, effect, study, write_noisy_report
 from selenium import webdriver
 
-from trickbag.report import write_study_page
+from trickbag.report.study import write_study_page
 
 FLAGS = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
 FLAGS += " --disable-component-update --disable-sync"
@@ -34,7 +34,11 @@ def pages(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pages")
     effects = [effect(name, number - 4, 1.5, paper=0.5, to_settle=name) for number, name in enumerate(AWKWARD)]
     skipped = [{"name": name, "reason": name} for name in AWKWARD]
-    write_study_page(folder / "study.html", study(effects, data=AWKWARD[1], skipped=skipped, base={"options": AWKWARD}))
+    write_study_page(
+        folder / "study.html",
+        study(effects, data=AWKWARD[1], skipped=skipped, base={"options": AWKWARD}),
+        "Top-1 accuracy",
+    )
     return {
         "run": write_noisy_report(folder / "<b>run", AWKWARD, 100),
         "many classes": write_noisy_report(folder / "many", AWKWARD + [f"kind {n}." for n in range(991)], 3000),
@@ -125,7 +129,7 @@ def test_effects_are_sorted_and_their_names_stay_text(browser, pages):
 @pytest.mark.parametrize("outlier", [0.5, -60])
 def test_small_effects_are_readable_on_a_phone_whatever_lies_beside_them(browser, tmp_path, outlier):
     effects = [effect("helps", 0.5, 0.3), effect("unclear", 0.1, 0.3), effect("outlier", outlier, 0.3)]
-    write_study_page(tmp_path / "study.html", study(effects, ladder="tweaks"))
+    write_study_page(tmp_path / "study.html", study(effects, ladder="tweaks"), "Top-1 accuracy")
     visit(browser, tmp_path / "study.html", 375)
     assert each(browser, ".forest .name b") == ["helps", "unclear", "outlier"]
     zero = each(browser, ".zero", "e.x1.baseVal.value")[0]
@@ -135,7 +139,7 @@ def test_small_effects_are_readable_on_a_phone_whatever_lies_beside_them(browser
 
 def test_the_widest_interval_keeps_to_one_line_and_a_zero_has_no_sign(browser, tmp_path):
     effects = [effect("narrow", 1, 0.5), effect("wide", -50, 50, high=100, seconds=-0.01)]
-    write_study_page(tmp_path / "study.html", study(effects))
+    write_study_page(tmp_path / "study.html", study(effects), "Top-1 accuracy")
     visit(browser, tmp_path / "study.html")
     assert len(set(each(browser, "summary .change", "e.offsetHeight"))) == 1
     assert each(browser, "summary .time") == ["+1.2 s", "0.0 s"]
@@ -144,7 +148,7 @@ def test_the_widest_interval_keeps_to_one_line_and_a_zero_has_no_sign(browser, t
 def test_a_study_page_names_no_local_folder(tmp_path):
     taught = effect(f"teacher={ROOT}/big", 0, 0, **{"with": f"--mixup 0 --teacher {ROOT}/big --temperature 4"})
     remarks = {"notes": [f"teacher={ROOT}/big: It is."], "skipped": [{"name": "x", "reason": f"From {ROOT}/a."}]}
-    write_study_page(tmp_path / "study.html", study([taught], data=f"{ROOT}/photos", **remarks))
+    write_study_page(tmp_path / "study.html", study([taught], data=f"{ROOT}/photos", **remarks), "Top-1 accuracy")
     html = (tmp_path / "study.html").read_text(encoding="utf-8")
     assert "--mixup 0 --teacher big --temperature 4" in html
     assert "someone" not in html

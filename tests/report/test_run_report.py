@@ -9,7 +9,7 @@ import torch
 from report.report_kit import ROOT, logits_for, write_noisy_report, write_report
 from sklearn.metrics import confusion_matrix, f1_score, precision_recall_fscore_support
 
-from trickbag.report import classification, write_csv
+from trickbag.report.spreadsheet import write_csv
 from trickbag.tricks import smooth_labels
 
 
@@ -71,7 +71,7 @@ def test_a_run_without_mistakes_says_so(tmp_path):
 
 
 def test_pictures_stay_when_the_time_for_maps_is_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(classification, "SECONDS_FOR_MAPS", -1)
+    monkeypatch.setattr("trickbag.tasks.classification.report.SECONDS_FOR_MAPS", -1)
     html = write_report(tmp_path, ["a", "b"], [0, 0, 1], logits_for([1, 1, 0], 2)).read_text(encoding="utf-8")
     assert [html.count(part) for part in ("A picture labelled", "Its class-activation map", "No map, to")] == [3, 1, 2]
 
@@ -99,8 +99,7 @@ def test_long_histories_are_thinned_and_gaps_left_out(tmp_path):
 
 
 def test_the_finer_loss_curve_is_preferred(tmp_path):
-    metrics = {"loss_curve": [[0.5, 2.0, 0.1], [1.0, 1.0, 0.0]]}
-    write_report(tmp_path, ["a", "b"], [0, 1], logits_for([0, 1], 2), metrics=metrics)
+    write_report(tmp_path, ["a", "b"], [0, 1], logits_for([0, 1], 2), curve=[[0.5, 2.0, 0.1], [1.0, 1.0, 0.0]])
     curves = figures(tmp_path)["curves"]
     assert (curves["loss"], curves["lr"]) == ([[0.5, 2], [1, 1]], [[0.5, 0.1], [1, 0]])
 

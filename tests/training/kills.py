@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import torch._dynamo  # Once, for all the forks.
 from pictures import make_classes
 
-import trickbag.training.job  # noqa: F401
+import trickbag.tasks.classification.task  # noqa: F401
 from trickbag.cli import main
 
 OPTIONS = "--model sprint16 --size 24 --epochs 2 --batch-size 32 --mixup 0.4 --dropout 0.2 --ema --device cpu"

@@ -24,7 +24,7 @@ NOT_TRICKS = {
 NOT_TRICKS |= {"weight_decay", "seed", "temperature", "crop_area", "device", "validate_every", "time", "pace"}
 NOT_TRICKS |= {"task", "backbone", "head_width", "head_lr", "output_stride"}  # See tests/transfer.
 NOT_TRICKS |= {"masks", "group_column", "ignore"}
-SMALLER = {1024: 8, 256: 4}  # Batches that this data can fill.
+SMALLER = {1024: 8, 256: 4}  # LabelBatches that this data can fill.
 
 
 @pytest.fixture(scope="module")

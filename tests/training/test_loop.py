@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 
 import trickbag
 from trickbag import InputError, TrainingDiverged
-from trickbag.data.batches import Batches
 from trickbag.recipe import PRESETS
-from trickbag.tasks.teacher import Teacher
+from trickbag.tasks.classification.batches import LabelBatches
+from trickbag.tasks.classification.teacher import Teacher
 from trickbag.training.optimizers import make_optimizers
 
 
@@ -155,14 +155,14 @@ def test_frozen_stages_keep_their_weights_and_statistics(fine_tune, foreign_weig
 
 @pytest.mark.parametrize("options", [{"optimizer": "muon"}, {"optimizer": "sgd"}, {"precision": "float16"}])
 def test_one_inf_in_one_batch_costs_only_that_step(train, monkeypatch, options):
-    augmented = Batches.augmented
+    augmented = LabelBatches.augmented
 
     def spoiled(self, step, *rest):
         images, targets = augmented(self, step, *rest)
         images[0, 0, 0, 0] = math.inf if step == 2 else 0
         return images, targets
 
-    monkeypatch.setattr(Batches, "augmented", spoiled)
+    monkeypatch.setattr(LabelBatches, "augmented", spoiled)
     run = train(ema=True, epochs=2, **options)
     assert all(tensor.isfinite().all() for tensor in weights(run).values())
     assert [row["skipped_steps"] for row in history(run)] == ["1", "0"]
@@ -184,8 +184,8 @@ def test_the_teacher_gets_the_students_mixed_crop_in_its_own_preprocessing(train
     wider = make_classes(tmp_path / "wider", {"aqua": 5, "blue": 5, "green": 5, "red": 5}, seed=9)
     teacher = train(wider, model="test_resnet", size=32)
     crops, answers = [], []
-    augmented, ask = Batches.augmented, Teacher.__call__
-    monkeypatch.setattr(Batches, "augmented", lambda *a: crops.append(augmented(*a)) or crops[-1])
+    augmented, ask = LabelBatches.augmented, Teacher.__call__
+    monkeypatch.setattr(LabelBatches, "augmented", lambda *a: crops.append(augmented(*a)) or crops[-1])
     monkeypatch.setattr(Teacher, "__call__", lambda *a: answers.append(ask(*a)) or answers[-1])
     capfd.readouterr()
     student = train(teacher=teacher.path, mixup=1, precision="float32")

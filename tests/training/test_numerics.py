@@ -8,11 +8,11 @@ from pictures import weights
 from timm.layers import Conv2dSame
 from torch import nn
 
-from trickbag import TrainingDiverged, tricks
+from trickbag import TrainingDiverged
 from trickbag.hardware import find_hardware
-from trickbag.models.kernels import workarounds
+from trickbag.models.kernels import fast_kernels
 from trickbag.recipe import Recipe
-from trickbag.tasks.classify import Classify
+from trickbag.tasks.classification.task import Classification
 from trickbag.training.optimizers import make_scaler, update_loss_scale
 
 SHAPES = [(1, 1), (1, 2), (2, 1), (5, 1), (2, 2), (3, 3), (7, 2), (1, 5), (11, 10)]
@@ -40,7 +40,7 @@ def test_each_fast_path_has_the_gradients_of_float64_on_small_and_odd_maps(preci
         upstream = torch.randn_like(exact)
         expected = torch.autograd.grad(exact, (x, conv.weight), upstream)
         torch.full((2 * conv.weight.numel(),), torch.nan)  # What a kernel fails to write should not be zeros by luck.
-        with tricks.winograd(conv), workarounds(conv), hardware.autocast(precision):
+        with fast_kernels(conv), hardware.autocast(precision):
             output = conv(x)
         for found, wanted in zip(
             torch.autograd.grad(output, (x, conv.weight), upstream.to(output)), expected, strict=True
@@ -64,13 +64,13 @@ def test_the_weights_survive_hundreds_of_skipped_steps(precision):
 
 
 def test_a_run_whose_steps_are_all_skipped_does_not_pass_for_trained(train, monkeypatch):
-    loss = Classify.loss
+    loss = Classification.loss
 
     def with_infinite_gradients(*given):
         (value := loss(*given)).register_hook(lambda gradient: gradient * torch.inf)
         return value
 
-    monkeypatch.setattr(Classify, "loss", with_infinite_gradients)
+    monkeypatch.setattr(Classification, "loss", with_infinite_gradients)
     with pytest.raises(TrainingDiverged):
         train(epochs=4)
 

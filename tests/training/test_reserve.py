@@ -6,35 +6,45 @@ from types import SimpleNamespace
 import pytest
 
 from trickbag import InputError
+from trickbag.data.index import Sample
 from trickbag.deadline import Deadline
 from trickbag.distributed import SINGLE_PROCESS
 from trickbag.models.structure import Cost
-from trickbag.training.reserve import reserve_for_the_end
+from trickbag.recipe import Recipe
+from trickbag.training import fit
 
 
-def reserve(classes, files, validation=50_000, seconds_an_image=0.0, freeze=0):
-    """Of ten seconds, for a network whose first stage is nine tenths of its work."""
-    work = SimpleNamespace(
-        data=SimpleNamespace(val=range(validation), test=(), classes=range(classes)),
-        index=SimpleNamespace(samples=range(files)),
-        hardware=SimpleNamespace(world=SINGLE_PROCESS),
-        choices={"batch_size": 64, "freeze": freeze},
-        planned=SimpleNamespace(cost=Cost(10, 0, [0, 9], [0, 0], [0, 0.9])),
-        images_to_compare=0,
-        seconds_to_score_an_image=lambda: seconds_an_image,
-    )
-    return reserve_for_the_end(Deadline(time.monotonic(), 10), work, may_refuse=True).reserved
+@pytest.fixture
+def reserve(monkeypatch):
+    """Of ten seconds, where a name takes 2 microseconds to write and the first stage is nine tenths of the work."""
+    now = [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[-1])
+
+    def reserved(files, validation, seconds_an_image, freeze=0):
+        monkeypatch.setattr(fit, "seconds_to_score_an_image", lambda _: seconds_an_image)
+        index = SimpleNamespace(samples=[Sample("a.png", "a")] * files, relative=lambda _: now.append(now[-1] + 2e-6))
+        plan = SimpleNamespace(cost=Cost(10, 0, [0, 9], [0, 0], [0, 0.9]))
+        task = SimpleNamespace(
+            data=SimpleNamespace(val=range(validation), test=()),
+            setup=SimpleNamespace(index=index, plan=plan, epochs_to_recover=0),
+            hardware=SimpleNamespace(world=SINGLE_PROCESS),
+            recipe=Recipe(batch_size=64, freeze=freeze),
+            image_count=files - validation,
+        )
+        return fit.reserve_for_the_end(Deadline(now[-1], 10), task).reserved
+
+    return reserved
 
 
-@pytest.mark.parametrize(("classes", "files"), [(5_000, 100_000), (2, 5_000_000)])
-def test_many_classes_or_files_take_their_part_of_the_budget(classes, files):
-    assert reserve(2, 100_000) < 3
+@pytest.mark.parametrize(("files", "seconds_an_image"), [(100_000, 2e-4), (5_000_000, 1e-5)])
+def test_slow_scoring_or_many_files_take_their_part_of_the_budget(reserve, files, seconds_an_image):
+    assert 1 < reserve(100_000, 50_000, 1e-5) < 2
     with pytest.raises(InputError, match="--time 10s is too short"):
-        reserve(classes, files)
+        reserve(files, 50_000, seconds_an_image)
 
 
-def test_frozen_stages_make_room_for_the_first_steps():
+def test_frozen_stages_make_room_for_the_first_steps(reserve):
     """Five steps of 64 images take 9.6 s through the whole network, and 3.8 s with the stage frozen."""
-    assert reserve(2, 100, validation=20, seconds_an_image=0.01, freeze=1) < 1
+    assert reserve(100, 20, 0.01, freeze=1) < 1
     with pytest.raises(InputError, match="too short"):
-        reserve(2, 100, validation=20, seconds_an_image=0.01)
+        reserve(100, 20, 0.01)

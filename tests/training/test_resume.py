@@ -20,13 +20,12 @@ from scenes import scene, write
 
 import trickbag
 from trickbag import InputError, TrainingDiverged
-from trickbag.data import dataset, layouts
+from trickbag.data import dataset, readers
 from trickbag.interrupts import Terminated
-from trickbag.planning import budget
+from trickbag.planning import measurements
 from trickbag.runs.claim import holding
-from trickbag.tasks.classify import Classify
+from trickbag.tasks.classification.task import Classification
 from trickbag.training.checkpoint import read_checkpoint
-from trickbag.training.classification import Classification
 
 LONG = QUICK | {"epochs": 4, "mixup": 0.4, "dropout": 0.2, "ema": True}
 EVERY_STEP = 1e-9
@@ -34,14 +33,14 @@ EVERY_STEP = 1e-9
 
 @contextmanager
 def at_step(number, act):
-    batch = Classify.batch
+    batch = Classification.batch
 
     def watched(self, step, *rest):
         made = batch(self, step, *rest)
         return (act(made) if step == number else None) or made
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Classify, "batch", watched)
+        patch.setattr(Classification, "batch", watched)
         yield
 
 
@@ -111,7 +110,7 @@ def test_the_shell_says_how_to_go_on_and_resumes_from_any_folder(shell, trained,
     assert shell("resume", "nothing")[0] == 2
 
 
-@pytest.mark.parametrize(("method", "resumed_from"), [("announce", 0), ("score", 24), ("save", 24)])
+@pytest.mark.parametrize(("method", "resumed_from"), [("notes", 0), ("score", 24), ("write_report", 24)])
 def test_ctrl_c_before_or_after_the_steps_loses_nothing(shapes, unbroken, tmp_path, monkeypatch, method, resumed_from):
     def ctrl_c(*_, **__):
         raise KeyboardInterrupt
@@ -201,8 +200,8 @@ def test_on_a_full_disk_training_goes_on_and_the_last_checkpoint_stays(shapes, u
 
 
 def test_a_run_that_goes_bad_keeps_its_last_good_checkpoint(shapes, tmp_path, monkeypatch):
-    loss = Classify.loss
-    monkeypatch.setattr(Classify, "loss", lambda *a: loss(*a) * (math.nan if a[2] >= 7 else 1))
+    loss = Classification.loss
+    monkeypatch.setattr(Classification, "loss", lambda *a: loss(*a) * (math.nan if a[2] >= 7 else 1))
     with pytest.raises(TrainingDiverged):
         trickbag.train(shapes, out=tmp_path, checkpoint_every=EVERY_STEP, **LONG)
     assert read_checkpoint(tmp_path).facts["step"] == 7
@@ -213,7 +212,7 @@ def test_a_resumed_run_keeps_a_split_that_todays_rules_would_not_make(tmp_path, 
     write(tmp_path / "data", copies)
     with monkeypatch.context() as earlier_rules:
         earlier_rules.setattr(dataset, "find_copies", lambda samples, *_: np.arange(len(samples)))
-        earlier_rules.setattr(layouts, "with_groups", lambda index, *_: index)
+        earlier_rules.setattr(readers, "with_groups", lambda index, *_: index)
         unbroken = trickbag.train(tmp_path / "data", out=tmp_path / "unbroken", **LONG)
         with stopped_in(4):
             trickbag.train(tmp_path / "data", out=tmp_path / "run", **LONG)
@@ -222,7 +221,7 @@ def test_a_resumed_run_keeps_a_split_that_todays_rules_would_not_make(tmp_path, 
 
 
 def test_a_checkpoint_that_falls_on_a_bad_batch_comes_as_soon_as_the_run_is_well(shapes, tmp_path, monkeypatch):
-    loss, steps = Classify.loss, []
+    loss, steps = Classification.loss, []
 
     def spoilt(task, batch, step, rows):
         steps.append(step)
@@ -231,7 +230,7 @@ def test_a_checkpoint_that_falls_on_a_bad_batch_comes_as_soon_as_the_run_is_well
         return loss(task, batch, step, rows) * (math.nan if step == 9 else 1)
 
     monkeypatch.setattr(time, "monotonic", lambda: len(steps))
-    monkeypatch.setattr(Classify, "loss", spoilt)
+    monkeypatch.setattr(Classification, "loss", spoilt)
     with pytest.raises(SystemError):
         trickbag.train(shapes, out=tmp_path, checkpoint_every=10, **LONG)
     assert read_checkpoint(tmp_path).facts["step"] == 13
@@ -239,17 +238,17 @@ def test_a_checkpoint_that_falls_on_a_bad_batch_comes_as_soon_as_the_run_is_well
 
 @pytest.mark.parametrize(("starting_up", "steps_after"), [(5, 22), (20, 14), (500, 14)])
 def test_a_slow_restart_leaves_a_timed_run_half_of_its_rest(shapes, tmp_path, monkeypatch, starting_up, steps_after):
-    now, batch, task = [0.0], Classify.batch, Classification.task
+    now, batch, prepare = [0.0], Classification.batch, Classification.prepare
 
     def costing(seconds, work):
-        return lambda *arguments: now.append(now[-1] + seconds) or work(*arguments)
+        return lambda *arguments, **named: now.append(now[-1] + seconds) or work(*arguments, **named)
 
     monkeypatch.setattr(time, "monotonic", lambda: now[-1])
-    monkeypatch.setattr(budget, "_speed", lambda *_: 1e8)
-    monkeypatch.setattr(Classify, "batch", costing(1, batch))
+    monkeypatch.setattr(measurements, "_speed", lambda *_: 1e8)
+    monkeypatch.setattr(Classification, "batch", costing(1, batch))
     with stopped_in(29):
         trickbag.train(shapes, out=tmp_path, **QUICK | {"time": "60s", "epochs": None})
-    monkeypatch.setattr(Classification, "task", costing(starting_up, task))
+    monkeypatch.setattr(Classification, "prepare", costing(starting_up, prepare))
     run = trickbag.resume(tmp_path)
     assert run.metrics["steps"] - 30 == pytest.approx(steps_after, abs=1)
     assert float(history(run)[-1]["lr"]) < 0.05 * run.recipe.lr
@@ -264,14 +263,14 @@ def on_a_gpu():
 )
 def test_too_little_memory_makes_the_steps_smaller_and_keeps_the_batch(train, monkeypatch, capfd, run_out):
     options = {"model": "test_convnext", "size": 32, "optimizer": "sgd", "lr": 0.1, "dropout": 0.2}
-    roomy, loss, most = train(precision="float32", **options), Classify.loss, 2
+    roomy, loss, most = train(precision="float32", **options), Classification.loss, 2
 
     def cramped(self, batch, step, rows):
         if len(batch[0]) > most and step > 1 and rows.stop == 8:  # After other parts have added their gradients.
             run_out()
         return loss(self, batch, step, rows)
 
-    monkeypatch.setattr(Classify, "loss", cramped)
+    monkeypatch.setattr(Classification, "loss", cramped)
     run = train(precision="float32", **options)
     assert (run.recipe.accumulate, run.recipe.batch_size) == (4, 8)
     assert "Going on with --accumulate 4" in capfd.readouterr().err

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageOps
 from rectangles import DENSE, coco, write
 
 import trickbag
-from trickbag.data.batches import Batches
+from trickbag.tasks.classification.batches import LabelBatches
 
 ARROW = [(0, 4), (8, 4), (8, 0), (16, 7), (8, 14), (8, 10), (0, 10)]
 
@@ -57,8 +57,8 @@ def test_a_mark_in_a_corner_is_seen_by_the_head_and_in_prediction(train, tmp_pat
         ImageDraw.Draw(image := plain(rng)).rectangle((0, 0, shape[1] // 16, shape[0] // 16), 255)
         return image
 
-    batches, augmented = [], Batches.augmented
-    monkeypatch.setattr(Batches, "augmented", lambda *given: batches.append(augmented(*given)) or batches[-1])
+    batches, augmented = [], LabelBatches.augmented
+    monkeypatch.setattr(LabelBatches, "augmented", lambda *given: batches.append(augmented(*given)) or batches[-1])
     run = train(save(tmp_path / "data", defect=marked, good=plain), size=32, epochs=3, label_smoothing=0)
     corners = [float(image[0, 0, 0]) for images, targets in batches for image in images[targets[:, 0] > 0]]
     assert run.recipe.crop

@@ -13,9 +13,9 @@ import trickbag
 from trickbag import InputError, Recipe
 from trickbag.data import preprocess
 from trickbag.inference.run import Run
-from trickbag.planning import budget
-from trickbag.recipe import Choices
-from trickbag.tasks.classify import Classify
+from trickbag.planning import measurements
+from trickbag.recipe import Request
+from trickbag.tasks.classification.task import Classification
 from trickbag.training.pace import TimedPace, fixed_pace
 
 
@@ -25,7 +25,7 @@ class Clock:
     def __init__(self, monkeypatch):
         self.monkeypatch = monkeypatch
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
-        monkeypatch.setattr(budget, "_speed", lambda *_: 1e8)
+        monkeypatch.setattr(measurements, "_speed", lambda *_: 1e8)
 
     def charge(self, owner, name, seconds):
         work = getattr(owner, name)
@@ -46,18 +46,18 @@ def clock(monkeypatch):
 
 @pytest.mark.parametrize(("text", "seconds"), [("45s", 45), ("10m", 600), ("1.5 min", 90), ("1H30m", 5400), (7, 7)])
 def test_durations(text, seconds):
-    assert Choices({"time": text})["time"] == seconds
+    assert Request.parse({"time": text}).time == seconds
 
 
 @pytest.mark.parametrize("options", [{"time": "10"}, {"time": "0s"}, {"time": "-5m"}, {"time": "1m", "epochs": 2}])
 def test_a_bare_number_or_two_lengths_are_refused(options):
     with pytest.raises(InputError, match="--time"):
-        Choices(options)
+        Request.parse(options)
 
 
 @pytest.mark.parametrize("slowdown", [1, 4])
 def test_the_whole_run_fits_with_its_schedule_complete_and_replays(train, clock, shapes, tmp_path, slowdown):
-    clock.charge(Classify, "batch", lambda *_: slowdown if clock.now > 30 else 1)
+    clock.charge(Classification, "batch", lambda *_: slowdown if clock.now > 30 else 1)
     run = train(time="60s", epochs=None, start_size=0.5)
     assert 52 <= run.metrics["seconds"] <= 60
     with (run.path / "history.csv").open() as file:
@@ -87,7 +87,7 @@ def test_a_budget_too_short_to_decode_is_refused_long_before_it_ends(train, cloc
 
 
 def test_a_slow_first_step_skips_nothing(clock):
-    pace = TimedPace(Recipe(), deadline=10, most_steps=10**6)
+    pace = TimedPace(Recipe(), deadline=10, max_steps=10**6)
     for step, _ in enumerate(pace):
         clock.now += 0.02 if step else 5.1
     assert min(pace.counts) >= 2
@@ -96,7 +96,7 @@ def test_a_slow_first_step_skips_nothing(clock):
 
 def test_each_size_gets_about_as_many_steps(clock):
     recipe = replace(Recipe(), size=(64, 64), start_size=0.5)
-    pace, spans = TimedPace(recipe, deadline=600, most_steps=10**6), []
+    pace, spans = TimedPace(recipe, deadline=600, max_steps=10**6), []
     for span in pace:
         spans.append(span)
         clock.now += (trickbag.tricks.progressive_size(span[0], (64, 64), 0.5)[0] / 64) ** 2
@@ -125,7 +125,7 @@ def test_a_resumed_run_uses_what_is_left_of_its_budget_and_replays(shapes, clock
             signal.raise_signal(signal.SIGTERM)
         return 1
 
-    clock.charge(Classify, "batch", second)
+    clock.charge(Classification, "batch", second)
     with pytest.raises(failure):
         trickbag.train(shapes, out=tmp_path / "run", **QUICK | {"time": "60s", "epochs": None})
     spent, clock.now = clock.now, 1000.0

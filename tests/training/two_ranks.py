@@ -10,18 +10,19 @@ from functools import partial
 from multiprocessing import shared_memory
 from pathlib import Path
 
+from trickbag.tasks.classification.task import Classification
+
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import torch
 from all_at_once import METRICS, stream_stop_and_resume
 
 import trickbag
-from trickbag.planning import budget
-from trickbag.tasks.classify import Classify
+from trickbag.planning import measurements
 
 scratch, rank = Path(sys.argv[1]), int(os.environ["RANK"])
 attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 os.environ["TORCHELASTIC_RESTART_COUNT"] = str(attempt * rank)  # A machine whose ranks did not fail counts none.
-batch, steps, before_step = Classify.batch, [], {}
+batch, steps, before_step = Classification.batch, [], {}
 
 
 def watched(self, step, *rest):
@@ -30,7 +31,7 @@ def watched(self, step, *rest):
     return batch(self, step, *rest)
 
 
-Classify.batch = watched
+Classification.batch = watched
 # As on macOS and Windows, and in a container whose shared memory has no room.
 multiprocessing.set_start_method("spawn")
 torch.UntypedStorage._share_fd_cpu_ = torch.UntypedStorage._share_filename_cpu_ = shared_memory.SharedMemory = None
@@ -65,7 +66,7 @@ seen["study steps"] = len(steps)
 
 # The ranks measure unlike speeds, on clocks that move with the steps at unlike rates.
 steps.clear()
-budget._speed = lambda *_: 1e8 * 100**rank
+measurements._speed = lambda *_: 1e8 * 100**rank
 time.monotonic = lambda: len(steps) * (1 + rank)
 seen["timed"] = trickbag.train(out="timed", **jobs["timed"]).metrics
 seen["timed steps"] = len(steps)

@@ -10,8 +10,8 @@ from rectangles import coco, make_boxes, make_masks, save_turned, voc_object, wr
 from trickbag import InputError
 from trickbag.data import index as index_module
 from trickbag.data.dataset import training_classes
-from trickbag.data.layouts import read_index
 from trickbag.data.options import DataOptions
+from trickbag.data.readers import read_index
 
 CAT = ("cat", 2, 3, 12, 13)
 
@@ -175,6 +175,11 @@ def test_contradictions_are_refused(tmp_path):
     with pytest.raises(InputError, match="val but not in train: the class dog"):
         training_classes(read_index(tmp_path))
     write(tmp_path / "train/a.json", coco_with())
+    with pytest.raises(InputError, match="both Pascal VOC boxes and COCO boxes"):
+        read_index(tmp_path)
+    for file in tmp_path.glob("*/*.xml"):
+        file.unlink()
+    write(tmp_path / "train/b.json", coco_with())
     with pytest.raises(InputError, match="described twice"):
         read_index(tmp_path)
 

@@ -8,9 +8,10 @@ from rectangles import NAMES
 
 from trickbag import Recipe
 from trickbag.data.dataset import prepare
-from trickbag.data.dense_batches import BoxBatches, MaskBatches
-from trickbag.data.layouts import read_index
 from trickbag.data.preprocess import Preprocess
+from trickbag.data.readers import read_index
+from trickbag.tasks.detection.task import BoxBatches
+from trickbag.tasks.segmentation.task import MaskBatches
 
 CPU, SIZE = torch.device("cpu"), (64, 72)
 MOVES = [{"resize": "squash", "crop_area": 0.3}, {"resize": "pad", "crop_area": 0.5, "shift": 0.3}, {"resize": "pad"}]

@@ -6,12 +6,13 @@ import torch
 from torchvision.ops import roi_align
 
 from trickbag import create_model, expand, tricks
-from trickbag.models import matching
-from trickbag.models.backbone import Backbone
-from trickbag.models.head import Head
-from trickbag.models.roi_pool import RoIAlign
-from trickbag.models.spec import ModelSpec
 from trickbag.models.structure import shrink_stem
+from trickbag.tasks.dense.backbone import Backbone
+from trickbag.tasks.dense.fpn import FPN, build_fpn
+from trickbag.tasks.detection import matching
+from trickbag.tasks.detection.model import Detector
+from trickbag.tasks.detection.roi_align import RoIAlign
+from trickbag.tasks.segmentation.model import FCN
 
 SIZE = (64, 96)
 
@@ -53,7 +54,7 @@ def small_stem():
 )
 def test_any_network_with_maps_is_a_backbone_and_keeps_no_idle_weight(make, strides):
     backbone = Backbone(make(), SIZE)
-    model = Head("segment", 8, (4,), output_stride=8).attach(backbone, 3, SIZE).train()
+    model = FCN(build_fpn(backbone, {"width": 8, "strides": [4], "output_stride": 8}, SIZE), 3).train()
     assert backbone.strides == strides
     logits = model(torch.randn(2, 3, *SIZE))
     assert logits.shape == (2, 3, 16, 24)
@@ -94,8 +95,8 @@ def test_winograd_computes_dilated_convolutions(rate):
 
 
 def small_detector():
-    head = Head("detect", 16, (8,), anchor_sizes=((16, 32),), anchor_ratios=(1,), proposals=32, most_boxes=10)
-    return ModelSpec("sprint16", (0.5,) * 3, (0.25,) * 3, head=head).build(1, (64, 64))
+    fpn = FPN(Backbone(create_model("sprint16"), (64, 64)), 16, (8,))
+    return Detector(fpn, 1, anchor_sizes=[(16, 32)], anchor_ratios=[1], proposals=32, most_boxes=10)
 
 
 def test_voting_does_not_put_two_boxes_on_one_object():

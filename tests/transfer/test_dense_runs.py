@@ -20,9 +20,9 @@ from torchvision.ops import box_iou
 import trickbag
 from trickbag import InputError
 from trickbag.interrupts import Terminated
-from trickbag.models.head import BACKBONE
+from trickbag.models.spec import BACKBONE
 from trickbag.recipe import OPTIONS
-from trickbag.tasks.dense import DenseTask
+from trickbag.tasks.dense.task import DenseTask
 
 
 def test_both_learn_and_score_the_same_when_opened_again(detector, boxes, segmenter, masks):

@@ -13,11 +13,11 @@ from sklearn.metrics import accuracy_score, jaccard_score
 
 import trickbag
 from trickbag.data.preprocess import Preprocess
-from trickbag.runs.boxes import BoxInterpreter, Finding
-from trickbag.runs.masks import MaskInterpreter
 from trickbag.runs.metadata import Metadata
+from trickbag.tasks.detection.outputs import Boxes, BoxResult
+from trickbag.tasks.segmentation.outputs import Masks
 
-BOXES = BoxInterpreter(Metadata(["a", "b", "c", "absent"], Preprocess((100, 100), "pad"), task="detect"))
+BOXES = Boxes(Metadata(["a", "b", "c", "absent"], Preprocess((100, 100), "pad"), task="detect"))
 
 
 def pycocotools(truth, found):
@@ -52,7 +52,7 @@ def random_findings(count):
         found = true[rng.integers(boxes, size=2 * boxes)] if boxes else np.array([[1, 1, 9, 9, 0, 3.0]])
         found[:, :4] += rng.normal(0, 2, (len(found), 4))
         found[:, 4] = rng.uniform(0.01, 1, len(found))
-        findings.append(Finding(found, true))
+        findings.append(BoxResult(found, true))
     return findings
 
 
@@ -76,18 +76,23 @@ def test_map_with_crowds_empty_images_and_an_absent_class_equals_pycocotools():
 
 def test_classes_that_never_meet_are_scored_apart_however_many_there_are():
     """100 million pairs of an image and a class, which must not be visited."""
-    many = BoxInterpreter(Metadata(list(map(str, range(10_000))), BOXES.metadata.preprocess, task="detect"))
+    many = Boxes(Metadata(list(map(str, range(10_000))), BOXES.metadata.preprocess, task="detect"))
     true = np.array([[0, 0, 8, 8, 1, 9_999.0]])
-    nothing, confused = Finding(true[:0], true[:0]), Finding(true, true - [0, 0, 0, 0, 0, 1])
-    scores = many.scores([Finding(true, true), confused] + [nothing] * 10_000)
+    nothing, confused = BoxResult(true[:0], true[:0]), BoxResult(true, true - [0, 0, 0, 0, 0, 1])
+    scores = many.scores([BoxResult(true, true), confused] + [nothing] * 10_000)
     assert (scores["map"], scores["per_class"]["9998"]["ap"]) == pytest.approx((50, 0))
 
 
 def test_finding_nothing_scores_zero_and_over_a_hundred_boxes_all_count():
     true = np.array([[n * 10, 0, n * 10 + 8, 8, 1, 0] for n in range(150)], dtype=float)
-    assert BOXES.scores([Finding(true[:0], true)])["map"] == 0
-    assert BOXES.scores([Finding(true, true)])["map"] == pytest.approx(100)
-    assert BOXES.tally(Finding(true[[0, 0, 1]], true)) == {"boxes": 150, "missed": 148, "extra": 1, "errors": 149}
+    assert BOXES.scores([BoxResult(true[:0], true)])["map"] == 0
+    assert BOXES.scores([BoxResult(true, true)])["map"] == pytest.approx(100)
+    assert BOXES.image_scores(BoxResult(true[[0, 0, 1]], true)) == {
+        "boxes": 150,
+        "missed": 148,
+        "extra": 1,
+        "errors": 149,
+    }
 
 
 def test_boxes_leave_the_padding_behind():
@@ -146,20 +151,23 @@ def test_masks_are_scored_at_their_own_size(segmenter, tmp_path):
 def test_a_box_within_a_difficult_one_is_a_mistake_and_within_a_crowd_it_is_not():
     found = np.array([[50, 50, 55, 55, 0.9, 0], [0, 0, 10, 10, 0.8, 0], [40, 40, 80, 80, 0.95, 0]])
     for mark, expected in ((0, 50), (-1, 100)):
-        finding = Finding(found, np.array([[0, 0, 10, 10, 1, 0], [40, 40, 80, 80, mark, 0]], dtype=float))
-        assert (BOXES.scores([finding])["map"], BOXES.tally(finding)["extra"]) == (pytest.approx(expected), mark + 1)
+        finding = BoxResult(found, np.array([[0, 0, 10, 10, 1, 0], [40, 40, 80, 80, mark, 0]], dtype=float))
+        assert (BOXES.scores([finding])["map"], BOXES.image_scores(finding)["extra"]) == (
+            pytest.approx(expected),
+            mark + 1,
+        )
 
 
 def test_crowded_images_are_scored_in_clusters_with_the_same_result(monkeypatch):
     findings = random_findings(40)
     whole = BOXES.scores(findings)
-    monkeypatch.setattr("trickbag.runs.boxes._PAIRS_AT_ONCE", 2)
+    monkeypatch.setattr("trickbag.tasks.detection.outputs._PAIRS_AT_ONCE", 2)
     assert BOXES.scores(findings) == whole
 
 
 def test_a_mask_is_the_greatest_of_the_enlarged_logits():
     logits = np.random.default_rng(0).normal(size=(4, 4, 4)).astype(np.float32) * 5
     logits[3] = logits[:3].max(0) - 0.1  # It wins in no cell, but between many.
-    interpreter = MaskInterpreter(Metadata(list("abcd"), Preprocess((16, 16), "squash"), task="segment"))
+    interpreter = Masks(Metadata(list("abcd"), Preprocess((16, 16), "squash"), task="segment"))
     expected = torch.nn.functional.interpolate(torch.from_numpy(logits)[None], (50, 70), mode="bilinear")[0].argmax(0)
     assert (interpreter.answer(logits, (50, 70)) == expected.numpy()).mean() > 0.999

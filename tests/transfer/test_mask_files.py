@@ -11,10 +11,10 @@ from PIL import Image, ImageFilter
 from rectangles import save_turned, scene, with_palette, write
 
 from trickbag import InputError
-from trickbag.data.annotations import masks as masks_module
 from trickbag.data.annotations.pixels import class_map
-from trickbag.data.layouts import read_index
 from trickbag.data.options import DataOptions
+from trickbag.data.readers import masks as masks_module
+from trickbag.data.readers import read_index
 
 PATTERN = np.array([[0, 0, 1, 2], [0, 1, 1, 2]], np.uint8)
 PAINTS = np.array([(0, 0, 0), (200, 0, 0), (0, 0, 200)], np.uint8)

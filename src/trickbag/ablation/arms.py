@@ -9,11 +9,10 @@ from pathlib import Path
 from ..console import quiet
 from ..errors import InputError, explaining_lack_of_memory
 from ..hardware import find_hardware
-from ..recipe import TRICKS, Choices
-from ..recipe.options import PATHS, spell
+from ..recipe import TRICKS, Recipe, Request
+from ..recipe.options import PATHS, parse_options, spell
 from ..runs.folder import weights_digest
-from ..training.job import make_work
-from ..training.source import DataSource
+from ..training.setup import DatasetCache, set_up
 from .ladders import Values
 from .timing import FREE_OPTIONS, Timing, estimate_time
 
@@ -72,8 +71,8 @@ class Arm:
 class ArmFactory:
     """Makes arms around one base. The `user`'s own options are never chosen anew."""
 
-    def __init__(self, source: DataSource, user: Choices, base: Values, data_checksum: int) -> None:
-        self.source, self.user, self.base, self.data_checksum = source, user, base, data_checksum
+    def __init__(self, datasets: DatasetCache, user: Request, base: Values, data_checksum: int) -> None:
+        self.datasets, self.user, self.base, self.data_checksum = datasets, user, base, data_checksum
         self._arms: dict[str, Arm] = {}
         self._timings: dict[str, Timing] = {}
 
@@ -91,31 +90,31 @@ class ArmFactory:
             if "teacher" in changes and changes["teacher"] is None:
                 released.add("temperature")
             held = {name: value for name, value in self.base.items() if name not in released}
-            self._arms[asked] = self._make(Choices(changes, self.user.preset_name, held), changes)
+            self._arms[asked] = self._make(Request("", self.user.preset, held, parse_options(changes)), changes)
         return self._arms[asked]
 
-    def _make(self, choices: Choices, changes: Values) -> Arm:
-        hardware = find_hardware(choices["device"])
+    def _make(self, request: Request, changes: Values) -> Arm:
+        hardware = find_hardware(request.given["device"])
         with hardware.tuned(), explaining_lack_of_memory(), quiet():
             started = time.monotonic()
-            work = make_work(choices, self.source, hardware, None)
-            set_up = min(time.monotonic() - started, _MAX_SET_UP)
-            if work.data_checksum() != self.data_checksum:
+            task = set_up(request, self.datasets, hardware)
+            set_up_seconds = min(time.monotonic() - started, _MAX_SET_UP)
+            if self.datasets.checksum(task.setup) != self.data_checksum:
                 raise InputError("it would move the validation split, which all arms share.")
-            values = settled(choices)
+            values = settled(task.recipe)
             if "pretrained" not in changes and values["pretrained"] != self.base["pretrained"]:
                 raise InputError(
                     "only one of the networks has pretrained weights. Add --no-pretrained to compare them from scratch."
                 )
             timed = _key({name: value for name, value in values.items() if name not in FREE_OPTIONS})
             if timed not in self._timings:
-                self._timings[timed] = estimate_time(work, set_up)
+                self._timings[timed] = estimate_time(task, set_up_seconds)
         notes = [
             f"Using {spell(name, values[name])} in place of {asked:g}, which does not fit this run."
             for name, asked in changes.items()
             if isinstance(asked, int | float) and values.get(name, asked) != asked
         ]
-        notes += work.warnings() if changes else []
+        notes += task.setup.warnings() if changes else []
         # As settled, a path is absolute: the best recipe may be made of these by a later command.
         changes = {name: values.get(name) for name in changes}
         return Arm(values, changes, *self._timings[timed], sources=digest_of_sources(values), notes=notes)
@@ -130,8 +129,8 @@ def digest_of_sources(values: Values) -> str:
     return "".join(weights_digest(path).hex()[:12] for path in paths if path.is_absolute())
 
 
-def settled(choices: Choices) -> Values:
-    return {name: value for name, value in vars(choices.recipe()).items() if value is not None and name != "time"}
+def settled(recipe: Recipe) -> Values:
+    return {name: value for name, value in vars(recipe).items() if value is not None and name != "time"}
 
 
 def _key(values: Values) -> str:

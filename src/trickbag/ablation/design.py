@@ -9,14 +9,13 @@ from pathlib import Path
 from ..deadline import Deadline
 from ..errors import InputError, explaining_lack_of_memory
 from ..hardware import find_hardware
-from ..planning.defaults import max_useful_epochs
-from ..recipe import Choices
+from ..recipe import Recipe, Request
+from ..recipe.options import parse_options
 from ..recipe.table import A_RUN
 from ..runs.folder import read_json, reading, write_versioned
-from ..runs.request import parsed
-from ..training.job import make_work
-from ..training.reserve import MIN_STEPS
-from ..training.source import DataSource
+from ..tasks import outputs_class, task_class
+from ..training.fit import MIN_STEPS
+from ..training.setup import DatasetCache, announce, set_up
 from .arms import Arm, ArmFactory, settled
 from .ladders import Comparison, Values
 from .questions import Questions
@@ -48,6 +47,11 @@ class Design:
     notes: list[str] = field(default_factory=list)
     near_copies: bool = False  # Whether its split keeps them together. Studies of release 0.1.0 do not say.
 
+    @property
+    def sign(self) -> int:
+        """Times this, a higher score is a better one."""
+        return 1 if outputs_class(self.base["task"]).higher_is_better else -1
+
     def total(self, seeds: int, cost: Callable[[Arm], float]) -> float:
         """Over all runs. The winner is not known yet, so it counts as an average arm."""
         rounds = seeds + min(seeds, MAX_CONFIRMATIONS) / len(self.arms)
@@ -72,9 +76,9 @@ class Design:
             stored = read_json(path)
             for kind in ("arms", "teachers"):
                 stored[kind] = {
-                    key: Arm(**arm | {"values": parsed(arm["values"])}) for key, arm in stored[kind].items()
+                    key: Arm(**arm | {"values": parse_options(arm["values"])}) for key, arm in stored[kind].items()
                 }
-            stored |= {"base": parsed(stored["base"]), "pairs": [Pair(**pair) for pair in stored["pairs"]]}
+            stored |= {"base": parse_options(stored["base"]), "pairs": [Pair(**pair) for pair in stored["pairs"]]}
             return cls(**stored)
 
 
@@ -89,32 +93,33 @@ class _Allowance(Deadline):
 
 
 def make_design(
-    choices: Choices, questions: Questions, source: DataSource, deadline: Deadline | None, ranks: int
+    request: Request, questions: Questions, datasets: DatasetCache, deadline: Deadline | None, ranks: int
 ) -> Design:
-    """`choices` are the user's, with what the questions need already added."""
-    hardware = find_hardware(choices.values.get("device", "auto"))
+    """`request` is the user's, with what the questions need already added."""
+    hardware = find_hardware(request.given.get("device", "auto"))
     allowance = None
     if deadline:
         runs = questions.expected_arms * questions.seeds + MAX_CONFIRMATIONS
         allowance = _Allowance(time.monotonic(), max(1.0, deadline.left()) * ranks / runs)
-    choices.suggest(validate_every=0)
     with hardware.tuned(), explaining_lack_of_memory():
-        work = make_work(choices, source, hardware, allowance)
-    factory = ArmFactory(source, choices, settled(choices), work.data_checksum())
+        task = set_up(
+            replace(request, defaults=request.defaults | {"validate_every": 0}), datasets, hardware, allowance
+        )
+    factory = ArmFactory(datasets, request, settled(task.recipe), datasets.checksum(task.setup))
     low_precision = None if hardware.fast_precision == "float32" else hardware.fast_precision
 
     def around_the_base() -> Design:
-        design = Design(work.metric, factory.base, questions.seeds, factory.data_checksum, near_copies=True)
+        design = Design(task.outputs.metric, factory.base, questions.seeds, factory.data_checksum, near_copies=True)
         _add_arms(design, factory, questions.comparisons(factory.base, low_precision), questions)
         return design
 
     design = around_the_base()
     if deadline:
-        factory.rebase({"epochs": _affordable_epochs(design, deadline, ranks, work.image_count)})
+        factory.rebase({"epochs": _affordable_epochs(design, deadline, ranks, task.image_count)})
         design = around_the_base()
-        choices.values |= design.base | {"time": None}
-    work.announce()
-    design.notes += [f"The base: {warning}" for warning in work.warnings()]
+        task.recipe = Recipe.restore(design.base)
+    announce(task, request)
+    design.notes += [f"The base: {warning}" for warning in task.setup.warnings()]
     return design
 
 
@@ -173,6 +178,6 @@ def _affordable_epochs(design: Design, deadline: Deadline, ranks: int, images: i
             f"--time {deadline.budget:g}s is too short for {runs} runs: even a few steps of each would end after "
             f"about {deadline.budget - deadline.left() + needed:,.0f} s. Allow more time, or fewer --tricks or --seeds."
         )
-    most = max_useful_epochs(design.base["pretrained"], design.base["task"])
+    most = task_class(design.base["task"]).max_epochs(design.base["pretrained"])
     epochs = min((deadline.left() * speed - fixed) / an_epoch, most)
     return float(f"{epochs:.3g}")

@@ -1,6 +1,7 @@
 """From the runs' results to each comparison's effect, and to the best recipe."""
 
 from contextlib import suppress
+from functools import partial
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
@@ -34,15 +35,16 @@ def effects(design: Design, results: Results) -> list[dict[str, Any]]:
         # Jackknife samples average to the score only nearly.
         return samples - samples.mean(1, keepdims=True) + np.array(scores(key))[:, None]
 
-    def scores(key: str) -> list[float]:
-        return [result.score(design.metric) for result in results[key]]
+    scores = partial(_scores, design, results)
 
     def seconds(key: str) -> float:
         return median([result.seconds_alone for result in results[key] if result.metrics] or [results[key][0].seconds])
 
     found = []
     for pair in design.pairs:
-        change = compare(table(pair.on) - table(pair.off), len(design.pairs), scored.groups, scored.metrics["images"])
+        change = compare(
+            design.sign * (table(pair.on) - table(pair.off)), len(design.pairs), scored.groups, scored.metrics["images"]
+        )
         effect = {"name": pair.name, "delta": change.delta, "low": change.interval[0], "high": change.interval[1]}
         effect |= {"verdict": change.verdict, "seconds": seconds(pair.on) - seconds(pair.off)}
         for side, key, other in (("with", pair.on, pair.off), ("without", pair.off, pair.on)):
@@ -52,6 +54,12 @@ def effects(design: Design, results: Results) -> list[dict[str, Any]]:
         diverged = sum(not result.metrics for key in {pair.on, pair.off} for result in results[key])
         found.append(effect | {"diverged": diverged, "to_settle": change.to_settle(), "paper": pair.paper})
     return found
+
+
+def _scores(design: Design, results: Results, key: str) -> list[float]:
+    """A run that diverged scores 0 or, where lower is better, as the study's worst run."""
+    worst = 0.0 if design.sign > 0 else max(result.score(design.metric) for runs in results.values() for result in runs)
+    return [result.score(design.metric) if result.metrics else worst for result in results[key]]
 
 
 def what_differs(arm: Arm, other: Arm) -> list[str]:
@@ -67,7 +75,7 @@ def what_differs(arm: Arm, other: Arm) -> list[str]:
 
 def winners(design: Design, results: Results, found: list[dict[str, Any]], factory: ArmFactory) -> Winners:
     """A gain is one that was shown; of a ladder, or of values beside which the base did not run, it is the best arm."""
-    means = {key: fmean(result.score(design.metric) for result in runs) for key, runs in results.items()}
+    means = {key: design.sign * fmean(_scores(design, results, key)) for key in results}
     base = next((key for key, arm in design.arms.items() if arm.values == design.base and not arm.teacher), None)
     verdicts = {pair: effect["verdict"] for pair, effect in zip(design.pairs, found, strict=True)}
     bests = []  # Of each factor.
@@ -87,4 +95,4 @@ def winners(design: Design, results: Results, found: list[dict[str, Any]], facto
         if theirs and not (followers(ours) & theirs.keys() or followers(theirs) & ours.keys()):
             with suppress(InputError):  # Two gains that cannot apply together: the larger stays.
                 together = factory.arm(theirs | ours)
-    return Winners(together, design.arms[first], means[base or bests[-1]])
+    return Winners(together, design.arms[first], design.sign * means[base or bests[-1]])

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import InputError, did_you_mean
-from ..recipe import OPTIONS, TRICKS, Choices, flag
+from ..recipe import OPTIONS, TRICKS, Request, flag
 from ..recipe.kinds import SWITCH, whole
-from ..recipe.options import parse_option, spell
+from ..recipe.options import parse_option, parse_options, spell
 from ..recipe.table import A_RUN, Trick
-from ..runs.request import Request
 from .ladders import LADDERS, Comparison, Values, resnet_depth
 
 DEFAULT_SEEDS = 5
@@ -67,16 +66,16 @@ class Questions:
         listed = len(self.tricks) + bool(self.tricks) + sum(max(2, len(values)) for values in self.vary.values())
         return listed or _USUALLY_APPLICABLE
 
-    def base(self, request: Request) -> Choices:
-        """The user's choices, with what else the base must have so that every arm can apply."""
+    def base(self, request: Request) -> Request:
+        """The user's request, with what else the base must have so that every arm can apply."""
         # A recorded pace fixes the steps, so that a larger batch would also train for longer.
         from_file = {name: value for name, value in request.from_file.items() if name != "pace"}
         if "pace" in request.options:
             raise InputError("--pace only replays a run. Give a study --epochs or --time.")
-        return Choices(request.options | self._needs(request), request.preset, from_file)
+        return replace(request, from_file=from_file, options=request.options | parse_options(self._needs(request)))
 
     def _needs(self, request: Request) -> Values:
-        given = request.from_file | request.options
+        given = request.given
         if both := [name for name, values in self.vary.items() if name in request.options and len(values) > 1]:
             raise InputError(f"{flag(both[0])} is both set and varied. Put its value in the --vary list.")
         if "time" in given and "epochs" in self.vary:

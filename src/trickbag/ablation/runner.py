@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..console import quiet
-from ..errors import InputError, TrainingDiverged
-from ..recipe import Choices, Recipe
+from ..errors import InputError, TrainingDiverged, explaining_lack_of_memory
+from ..hardware import find_hardware
+from ..recipe import Request
 from ..recipe.options import STUDY_MAY_CHANGE
 from ..runs.claim import Taken, holding
 from ..runs.folder import METRICS, read_json, reading, write_versioned
-from ..tasks.memo import FeatureMemo
-from ..training.job import Job
-from ..training.source import DataSource
+from ..training.checkpoint import Checkpointer, read_checkpoint
+from ..training.fit import fit
+from ..training.run import final_score, save_run
+from ..training.setup import DatasetCache, restore, set_up
 from .arms import Arm, digest_of_sources
 from .ladders import TEMPERATURE, Values
 
@@ -42,9 +44,8 @@ class Result:
 
 
 class Runner:
-    def __init__(self, folder: Path, source: DataSource, data_checksum: int, options: Values) -> None:
-        self.folder, self.source, self.data_checksum = folder, source, data_checksum
-        self.features = FeatureMemo()
+    def __init__(self, folder: Path, datasets: DatasetCache, data_checksum: int, options: Values) -> None:
+        self.folder, self.datasets, self.data_checksum = folder, datasets, data_checksum
         self.on_this_machine = {name: options[name] for name in STUDY_MAY_CHANGE if name in options}
 
     def is_done(self, arm: Arm, seed: int) -> bool:
@@ -95,41 +96,44 @@ class Runner:
                 "Put them back, or start a new study."
             )
         machine = {name: value for name, value in self.on_this_machine.items() if name not in arm.changes}
-        job = _ArmJob(Choices({"seed": seed} | machine, held=self.recipe(arm)), folder, self)
-        saved_before, samples, groups = self.features.seconds_saved, None, None
-        if purpose == "teacher":
-            metrics = job.run().metrics
-        else:
-            with job.trained():
-                score = job.work.score(with_test=purpose == "confirmation")
-            metrics, samples, groups = score.metrics, score.samples(), score.groups if any(score.groups or ()) else None
-        alone = time.monotonic() - job.started - job.set_up_seconds + self.features.seconds_saved - saved_before
-        parts = job.trainer.recipe.accumulate
+        request = Request(from_file=self.recipe(arm), options={"seed": seed} | machine)
+        hardware, saved, features = (
+            find_hardware(request.given["device"]),
+            read_checkpoint(folder),
+            self.datasets.features,
+        )
+        checkpointer = Checkpointer(folder, taken_up := time.monotonic(), saved)
+        with hardware.tuned(), explaining_lack_of_memory():
+            task = (
+                restore(saved, request, self.datasets, hardware) if saved else set_up(request, self.datasets, hardware)
+            )
+            if self.datasets.checksum(task.setup) != self.data_checksum:
+                raise InputError(
+                    f"The data has changed since {self.folder} was started. "
+                    "Put it back as it was, or start a new study."
+                )
+            not_its_own = time.monotonic() - taken_up + features.seconds_saved
+            with fit(task, task.recipe, checkpointer) as trainer:
+                history = trainer.whole_history()
+                if purpose == "teacher":
+                    metrics, samples, groups = save_run(task, trainer, folder).metrics, None, None
+                else:
+                    score = final_score(task, with_test=purpose == "confirmation")
+                    metrics, samples, groups = (
+                        score.metrics,
+                        score.samples(),
+                        score.groups if any(score.groups or ()) else None,
+                    )
+        alone = time.monotonic() - checkpointer.started - not_its_own + features.seconds_saved
+        parts, step_seconds = trainer.recipe.accumulate, history.rows[-1]["seconds"]
         accumulate = parts if parts != arm.values["accumulate"] else None
-        return Result(job.seconds(), alone, job.history.rows[-1]["seconds"], metrics, samples, groups, accumulate)
+        return Result(checkpointer.seconds(), alone, step_seconds, metrics, samples, groups, accumulate)
 
     def _result_path(self, key: str, seed: int | str) -> Path:
         return self.folder / "results" / f"{key}-{seed}.json"
 
     def _teacher_folder(self, key: str) -> Path:
         return (self.folder / f"teacher-{key}").absolute()
-
-
-class _ArmJob(Job):
-    """The study has announced its base and knows its data, so a run need do neither."""
-
-    def __init__(self, choices: Choices, folder: Path, runner: Runner) -> None:
-        self.runner, self.taken_up = runner, time.monotonic()
-        super().__init__(choices, runner.source, folder, self.taken_up)
-
-    def _begin(self, recipe: Recipe) -> None:
-        runner = self.runner
-        if self.work.data_checksum() != runner.data_checksum:
-            raise InputError(
-                f"The data has changed since {runner.folder} was started. Put it back as it was, or start a new study."
-            )
-        self.work.features = runner.features
-        self.set_up_seconds = time.monotonic() - self.taken_up
 
 
 @contextmanager

@@ -12,11 +12,13 @@ from ..data.index import Index
 from ..deadline import Deadline
 from ..distributed import World
 from ..errors import InputError
-from ..recipe import OPTIONS, Choices, Recipe
+from ..recipe import Recipe, Request
 from ..recipe.options import spell
-from ..report import write_csv, write_study_page
+from ..report.spreadsheet import write_csv
+from ..report.study import write_study_page
 from ..runs.folder import STUDY, save_recipe, write_versioned
-from ..training.source import DataSource
+from ..tasks import outputs_class
+from ..training.setup import DatasetCache
 from .arms import Arm, ArmFactory
 from .design import MAX_CONFIRMATIONS, Design, make_design
 from .findings import Winners, effects, what_differs, winners
@@ -29,32 +31,46 @@ _MIN_SEEDS = 2
 _FRESH_SEEDS_FROM = 1000  # Past any that more --seeds could add.
 
 
+def run_study(
+    request: Request, questions: Questions, index: Index, folder: Path, started: float, world: World
+) -> dict[str, Any]:
+    datasets, deadline = DatasetCache(index), Deadline(started, request.time) if request.time else None
+
+    def read_design() -> Design:
+        if not (folder / DESIGN).exists():
+            make_design(request, questions, datasets, deadline, world.size).write(folder / DESIGN)
+        return Design.read(folder / DESIGN)
+
+    design = world.on_main(read_design)
+    if not all(world.all_gather((folder / DESIGN).exists())):
+        raise InputError(f"The ranks take their runs from {folder}. Give an --out that every machine shares.")
+    runner = Runner(folder, datasets, design.data, request.options)
+    if not design.near_copies:  # Release 0.1.0 began it, and its results show whether that saw any groups.
+        datasets.near_copies = False
+        if runner.count() and not any(result.groups for result in runner.all_results()):
+            datasets.index = replace(index, samples=[replace(each, group=None) for each in index.samples])
+    return Study(
+        design, questions, runner, ArmFactory(datasets, request, design.base, design.data), started, world
+    ).run()
+
+
 class Study:
     def __init__(
-        self, choices: Choices, questions: Questions, index: Index, folder: Path, started: float, world: World
+        self, design: Design, questions: Questions, runner: Runner, factory: ArmFactory, started: float, world: World
     ) -> None:
-        self.questions, self.source, self.folder, self.world = questions, DataSource(index), folder, world
-        self.deadline = Deadline(started, choices["time"]) if choices["time"] else None
-        self.design = design = world.on_main(lambda: self._design(choices))
-        if not all(world.all_gather((folder / DESIGN).exists())):
-            raise InputError(f"The ranks take their runs from {folder}. Give an --out that every machine shares.")
+        self.design, self.questions, self.runner, self.factory, self.world = design, questions, runner, factory, world
+        self.folder, self.deadline = runner.folder, Deadline(started, budget) if (budget := factory.user.time) else None
         self.base = Arm(design.base, {}, 0, 0)
-        self.factory = ArmFactory(self.source, choices, design.base, design.data)
-        self.runner = Runner(folder, self.source, design.data, choices.options)
-        if not design.near_copies:  # Release 0.1.0 began it, and its results show whether that saw any groups.
-            self.source.near_copies = False
-            if not any(result.groups for result in self.runner.all_results()) and self.runner.count():
-                self.source.index = replace(index, samples=[replace(each, group=None) for each in index.samples])
         # A study that is run again never drops seeds that it has.
         every = (design.base["seed"] + number for number in range(_FRESH_SEEDS_FROM))
         self.seeds = [*islice(every, questions.seeds), *takewhile(self._is_complete, every)]
         self.started = started
         self.seconds_before = sum(result.seconds for result in self.runner.all_results()) / world.size
         self.expected = self.spent = 0.0  # Of this rank's runs so far.
-        world.barrier()  # No rank may finish a run while another still counts the earlier ones.
 
     def run(self) -> dict[str, Any]:
         design, world = self.design, self.world
+        world.barrier()  # No rank may finish a run while another still counts the earlier ones.
         self._announce()
         for teacher in design.teachers.values():
             self._run(teacher, self.seeds[0], "The teacher", "teacher")
@@ -71,18 +87,11 @@ class Study:
         fresh = [self.seeds[0] + _FRESH_SEEDS_FROM + n for n in range(min(len(self.seeds), MAX_CONFIRMATIONS))]
         best = won.together
         confirmed = self._confirm(best, fresh)
-        if confirmed["score"] < won.score_to_beat and best.key != won.largest.key:
+        if design.sign * (confirmed["score"] - won.score_to_beat) < 0 and best.key != won.largest.key:
             note("The gains do not add up: keeping only the largest.")
             best = won.largest
             confirmed = self._confirm(best, fresh)
         return world.on_main(lambda: self._publish(self._summary(seeds, found, confirmed), best))
-
-    def _design(self, choices: Choices) -> Design:
-        if not (self.folder / DESIGN).exists():
-            make_design(choices, self.questions, self.source, self.deadline, self.world.size).write(
-                self.folder / DESIGN
-            )
-        return Design.read(self.folder / DESIGN)
 
     def _announce(self) -> None:
         design, seeds = self.design, len(self.seeds)
@@ -102,9 +111,9 @@ class Study:
         )
 
     def _run(self, arm: Arm, seed: int, title: str, purpose: Purpose) -> None:
-        saved_before = self.runner.features.seconds_saved
+        saved_before = self.runner.datasets.features.seconds_saved
         if result := self.runner.run(arm, seed, purpose):
-            has_shared_features = self.runner.features.seconds_saved > saved_before
+            has_shared_features = self.runner.datasets.features.seconds_saved > saved_before
             self.expected += arm.seconds + (0 if has_shared_features else arm.feature_seconds)
             self.spent += result.seconds
             outcome = f"{result.score(self.design.metric):.2f}%" if result.metrics else "diverged"
@@ -158,7 +167,7 @@ class Study:
             images = result.metrics["images"] if result.metrics else images
         memory = [f"For lack of memory, {cramped} runs used more accumulation."] if cramped else []
         return {
-            "data": self.source.index.name,
+            "data": self.runner.datasets.index.name,
             "metric": design.metric,
             "ladder": self.questions.ladder,
             "seeds": seeds,
@@ -177,11 +186,10 @@ class Study:
     def _publish(self, study: dict[str, Any], best: Arm) -> dict[str, Any]:
         folder = self.folder
         self.runner.tidy()
-        absent: dict[str, Any] = dict.fromkeys(OPTIONS)
-        save_recipe(folder / BEST, Recipe(**absent | self.runner.recipe(best)))
+        save_recipe(folder / BEST, Recipe.restore(self.runner.recipe(best)))
         rows = ({key: cell for key, cell in row.items() if not key.startswith("scores_")} for row in study["effects"])
         write_csv(folder / TABLE, rows)
-        write_study_page(folder / PAGE, study)
+        write_study_page(folder / PAGE, study, outputs_class(self.design.base["task"]).metric_title)
         write_versioned(folder / STUDY, study)
         return study | {"path": str(folder), "recipe": str(folder / BEST), "report": str(folder / PAGE)}
 

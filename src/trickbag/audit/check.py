@@ -68,7 +68,7 @@ def check_index(index: Index) -> dict[str, Any]:
 def _read(sample: Sample) -> _Seen | str:
     """Or why the file is unreadable."""
     try:
-        decoded = decode(sample.path, at_least=_DECODED_SIDE)
+        decoded = decode(sample.image, at_least=_DECODED_SIDE)
     except Unreadable as error:
         return str(error)
     small = thumbnail(decoded.image)

@@ -7,6 +7,8 @@ from typing import Any
 
 from ..audit.wording import describe
 from ..console import duration, printable
+from ..inference.outputs import Outputs
+from ..tasks import TASKS, outputs_class
 
 
 def summarize(command: str, result: Any, data: str | None = None) -> str:
@@ -25,17 +27,16 @@ def summarize(command: str, result: Any, data: str | None = None) -> str:
     return "\n".join(printable(line).replace("\n", r"\n") for line in lines)
 
 
+def _outputs_behind(document: dict[str, Any]) -> type[Outputs]:
+    """A command's result shows its task by its keys."""
+    return next(
+        outputs for outputs in map(outputs_class, TASKS) if document.keys() & {outputs.metric, outputs.answer_key}
+    )
+
+
 def _score(title: str, result: dict[str, Any], prefix: str = "") -> str:
-    images = f"on {result[prefix + 'images']:,} images"
-    if "map" in result:
-        return f"{title}: {result[prefix + 'map50']:.2f}% mAP50 and {result[prefix + 'map']:.2f}% mAP {images}"
-    if "miou" in result:
-        accuracy = result[prefix + "pixel_accuracy"]
-        return f"{title}: {result[prefix + 'miou']:.2f}% mIoU and {accuracy:.2f}% pixel accuracy {images}"
-    top1, low, high, balanced = (result[prefix + key] for key in ("top1", "top1_low", "top1_high", "balanced_accuracy"))
-    line = f"{title}: {top1:.2f}% top-1 {images} (95% interval {low:.1f} to {high:.1f})"
-    line += f", balanced accuracy {balanced:.2f}%"
-    return line + (f", top-5 {result[prefix + 'top5']:.2f}%" if prefix + "top5" in result else "")
+    scores = {key.removeprefix(prefix): value for key, value in result.items() if key.startswith(prefix)}
+    return f"{title}: {_outputs_behind(result).describe_scores(scores)}"
 
 
 def _train(result: dict[str, Any]) -> list[str]:
@@ -88,27 +89,18 @@ def _eval(result: dict[str, Any]) -> list[str]:
 
 def _export(result: dict[str, Any]) -> list[str]:
     path = shlex.quote(result["path"])
-    metric, unit = next(pair for pair in (("top1", ""), ("map", " mAP"), ("miou", " mIoU")) if pair[0] in result)
+    outputs = _outputs_behind(result)
     kept = f", with {result['float_layers']} layers kept in float" if result.get("float_layers") else ""
     return [
         f"Wrote {path} ({result['bytes'] / 1e6:.1f} MB{kept}).",
-        f"It scores {result[metric]:.2f}%{unit} on {result['images']:,} validation images; "
-        f"the run scores {result[metric + '_source']:.2f}%.",
+        f"{outputs.metric_title} on {result['images']:,} validation images: {result[outputs.metric]:.2f}; "
+        f"the run has {result[outputs.metric + '_source']:.2f}.",
         f"{result['agreement']:.1f}% of its answers are the run's.",
         f"Next: trickbag predict {path} IMAGE_OR_FOLDER",
     ]
 
 
 def _predict(result: list[dict[str, Any]]) -> list[str]:
-    rows = ([row["path"], *cells] for row in result for cells in _answers(row))
+    describe_prediction = _outputs_behind(result[0]).describe_prediction
+    rows = ([row["path"], *cells] for row in result for cells in describe_prediction(row))
     return ["\t".join(cell.replace("\t", r"\t") for cell in cells) for cells in rows]
-
-
-def _answers(row: dict[str, Any]) -> list[list[str]]:
-    if "boxes" in row:
-        boxes = [[box["label"], f"{box['score']:.3f}", *(f"{at:.0f}" for at in box["box"])] for box in row["boxes"]]
-        return boxes or [["nothing found"]]
-    if "shares" in row:
-        shares = sorted(row["shares"].items(), key=lambda pair: -pair[1])
-        return [[row["mask"], ", ".join(f"{name} {share:.1%}" for name, share in shares if share)]]
-    return [[row["label"], f"{row['probability']:.3f}"]]

@@ -10,6 +10,7 @@ import numpy as np
 from ..console import note
 from ..deadline import Deadline
 from ..errors import InputError, some_of
+from ..tasks import outputs_class
 from .cache.build import cached
 from .cache.store import ImageStore
 from .copies import find_copies
@@ -46,6 +47,9 @@ class Split:
         marks = np.asarray(keep, dtype=bool)
         return Split(list(compress(self.samples, marks.tolist())), self.store, self.rows[np.flatnonzero(marks)])
 
+    def take(self, part: slice) -> "Split":
+        return Split(self.samples[part], self.store, self.rows[part])
+
     def views(self) -> Iterator[np.ndarray]:
         return self.store.images(self.rows)
 
@@ -80,9 +84,10 @@ def training_classes(index: Index) -> list[str]:
             f"Found in {' and '.join(splits)} but not in train: the class {some_of(strangers)}. "
             "Add training images for it, correct its name or remove it."
         )
-    if len(classes) == 1 and index.task != "detect":
-        kind = "classifier" if index.task == "classify" else "segmenter"
-        raise InputError(f"{index.root} has only one class, {index.classes[0]}. A {kind} needs at least two.")
+    if len(classes) < (outputs := outputs_class(index.task)).min_classes:
+        raise InputError(
+            f"{index.root} has only one class, {index.classes[0]}. A {outputs.model_noun} needs at least two."
+        )
     return index.classes
 
 
@@ -220,5 +225,5 @@ def read_split(
     title: str,
     deadline: Deadline | None = None,
 ) -> Split:
-    store = cached([sample.path for sample in samples], preprocess, zoom, title, deadline)
+    store = cached([sample.image for sample in samples], preprocess, zoom, title, deadline)
     return Split(samples, store, np.arange(len(samples))).where(store.shapes[:, 0] > 0)

@@ -5,7 +5,7 @@ import io
 import os
 import threading
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -17,7 +17,7 @@ from pillow_heif import register_heif_opener
 from ..errors import InputError
 from . import deep
 from .deep import Levels
-from .index import MAX_PIXELS
+from .index import MAX_PIXELS, ImageSource, Location
 from .scan import FORMAT_NAMES
 
 Header = tuple[tuple[int, int], int]
@@ -67,31 +67,35 @@ class Decoded:
 
 
 def decode(
-    source: str | os.PathLike | Image.Image | np.ndarray,
+    source: Location | os.PathLike | Image.Image | np.ndarray,
     *,
     at_least: int | None = None,
     levels: Levels | None = None,
 ) -> Decoded:
-    """Decode a file, a PIL image or an array. Safe to call from many threads.
+    """Decode a file, an image source, a PIL image or an array. Safe to call from many threads.
 
     A JPEG above one megapixel may come back smaller, with a short side of `at_least` or more.
     An image deeper than 8 bits is scaled from `levels`, or else from the range that fits it.
     """
     if isinstance(source, np.ndarray):
         return _decode_array(source, levels)
-    if not isinstance(source, str | os.PathLike | Image.Image):
+    if not isinstance(source, str | os.PathLike | Image.Image | ImageSource):
         raise InputError(f"Expected a path, a PIL image or a NumPy array, not {type(source).__name__}.")
     try:
         with _strict_and_quiet:
             if isinstance(source, Image.Image):
                 return _decode_borrowed(source, levels)
+            if not isinstance(source, str | os.PathLike):
+                found = source.read()
+                return (
+                    _decode_content(found, at_least, levels)
+                    if isinstance(found, bytes)
+                    else decode(found, levels=levels)
+                )
             with open(source, "rb") as file:  # noqa: PTH123 (a Path per call is a cost on tiny images)
                 return _decode_content(file.read(), at_least, levels)
     except Exception as error:  # on damaged files, Pillow's plug-ins raise nearly every type
-        if isinstance(source, Image.Image):
-            name = getattr(source, "filename", "") or "a PIL image"
-        else:
-            name = os.fspath(source)
+        name = (getattr(source, "filename", "") or "a PIL image") if isinstance(source, Image.Image) else source
         may_pass = isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno)
         raise (Inaccessible if may_pass else Unreadable)(f"Cannot read {name}: {_cause(error)}.") from error
 
@@ -110,8 +114,12 @@ def header(path: str) -> Header | None:
         return None
 
 
-def upright_size(path: str) -> tuple[int, int] | None:
-    return found[0] if (found := header(path)) else None
+def upright_size(image: Location) -> tuple[int, int] | None:
+    if isinstance(image, str):
+        return found[0] if (found := header(image)) else None
+    with suppress(Unreadable):
+        return decode(image, at_least=1).shape
+    return None
 
 
 def opened_upright(path: str) -> tuple[Image.Image, str | None]:

@@ -15,9 +15,10 @@ Levels = tuple[float, float]
 
 _PHOTOMETRIC, _PLANAR, _BITS_PER_SAMPLE, _SAMPLE_FORMAT = 262, 284, 258, 339  # TIFF tags
 _NO_DATA = 1e30  # map and microscope software marks missing pixels with the largest float
-_FILL_VALUES = (999, 9999, 99999, 4095, 16383, 32767, 32768, 65535, 2**31, 2**32)  # for dead or missing pixels
 _FAR = 4  # times beyond the rest is an outlier
+_MAX_STUCK_VALUES, _NEAR_SATURATION = 3, 2**14
 _OUTLIER_SHARE = 0.1  # of the images
+_FILLS = (999, 9999, 99999, 2**15 - 1, 2**15, 2**16 - 1, 2**31, 2**32)  # with either sign
 _ROUNDING = 1e-3  # the share by which floats may overshoot their range
 
 
@@ -30,9 +31,7 @@ class DeepPixels:
     def fitted_levels(self) -> Levels:
         """The usual range that holds all but the outliers: whole bits for integers, powers of two for floats."""
         is_known = np.abs(self.values) < _NO_DATA
-        values, known = np.where(is_known, self.values, 0), self.values[is_known]
-        extent = _extent(values)
-        known = known[np.abs(known) <= _FAR * extent] if extent else known
+        known = self.values[is_known & ~_outliers(np.abs(np.where(is_known, self.values, 0)))]
         low, high = float(known.min(initial=0)), float(known.max(initial=0))
         if max(-low, high) > 1 and np.array_equal(known, np.rint(known)):
             black = -(2 ** (int(-low) - 1).bit_length()) if low < 0 else 0
@@ -56,18 +55,23 @@ def shared_levels(ranges: Mapping[Levels, int]) -> Levels:
     """One range for a set, from how many images fit each. A few that are far wider than the others are clipped."""
     widths = np.array([white - black for black, white in ranges])
     usual = np.quantile(widths.repeat(list(ranges.values())), 1 - _OUTLIER_SHARE, method="lower")
-    blacks, whites = zip(*compress(ranges, widths < 2 * _FAR * usual), strict=True)
+    blacks, whites = zip(*compress(ranges, widths < 3 * _FAR * usual), strict=True)
     return min(blacks), max(whites)
 
 
-def _extent(values: np.ndarray) -> float:
-    """How far from 0 the picture itself reaches, without stuck pixels and fill values such as 65535 or -9999."""
-    sizes = np.abs(values)
-    if (rest := np.where(np.isin(sizes, _FILL_VALUES), 0, sizes)).any():
-        sizes = rest
+def _outliers(sizes: np.ndarray) -> np.ndarray:
+    """The pixels that are stuck, or filled with a value such as 65535 or -9999, given their distances from 0."""
+    rest = sizes
+    for _ in range(2):  # A fill is one value far beyond all others, and there may be one at either end.
+        lower = np.where(rest < rest.max(), rest, 0)
+        is_a_drawing = not ((lower > 0) & (lower < lower.max())).any()
+        rest = lower if rest.max() in _FILLS and rest.max() > 2 * _FAR * lower.max() and not is_a_drawing else rest
     # A stuck pixel, row or column is one pixel wide, so no 2 x 2 patch lies wholly within it.
-    rows = np.minimum(sizes[1:], sizes[:-1])
-    return float(np.minimum(rows[:, 1:], rows[:, :-1]).max(initial=0))
+    rows = np.minimum(rest[1:], rest[:-1])
+    extent = np.minimum(rows[:, 1:], rows[:, :-1]).max(initial=0) or np.inf
+    far = np.unique(rest[rest > _FAR * extent])
+    are_stars = len(far) > _MAX_STUCK_VALUES and far[-1] < _NEAR_SATURATION
+    return sizes > (rest.max() if are_stars else min(rest.max(), _FAR * extent))
 
 
 def _power_of_two_above(value: float) -> float:

@@ -3,14 +3,18 @@
 import os
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, runtime_checkable
 
 from rich.filesize import decimal as in_units
 
 from ..errors import InputError
+from ..tasks import DEFAULT_TASK
+
+if TYPE_CHECKING:
+    from .annotations.legend import Legend
 
 SplitName = Literal["train", "val", "test"]
 _Item = TypeVar("_Item")
@@ -30,12 +34,32 @@ MAX_CLASSES = 100_000
 MAX_LABEL_FILE = 2 * 10**9
 
 
+@runtime_checkable
+class ImageSource(Protocol):
+    """An image that is not a file of its own, such as a row of a table or a member of an archive. `str` names it."""
+
+    def read(self) -> Any:
+        """An image file's bytes, a PIL image or an array. It is called from several threads."""
+
+    def version(self) -> str:
+        """It must change when the picture does, since the cache goes by it."""
+
+
+Location = str | ImageSource
+"""A file's path, or a source."""
+
+
 @dataclass(frozen=True, slots=True)
 class Sample:
-    path: str  # absolute
+    path: str  # absolute; with a `source`, any name of its own below the data's root
     label: str  # the class name, in NFC
     split: SplitName | None = None
     group: str | None = None
+    source: ImageSource | None = None
+
+    @property
+    def image(self) -> Location:
+        return self.source or self.path
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -65,8 +89,12 @@ class Index:
     name: str  # names the default run folder
     samples: list[Sample]  # in a fixed order, each file once per split
     classes: list[str]  # sorted, over all splits
-    ignored: dict[str, int]  # files that are not images, counted by extension
-    task: str = "classify"
+    ignored: dict[str, int] = field(default_factory=dict)  # files that are not images, counted by extension
+    task: str = DEFAULT_TASK
+    layout: str = "class folders"  # what its reader is called
+    legend: "Legend | None" = None  # what the values in masks mean
+    masks: str | None = None  # what --masks chose, as it is stored
+    excluded: tuple[str, ...] = ()  # the paths of the images that --ignore left out
     scattered: tuple[Path, ...] = ()  # The folders of a CSV's images, if `root` holds much else.
 
     @property
@@ -74,9 +102,9 @@ class Index:
         """What is never written to."""
         return self.scattered or (self.root,)
 
-    def relative(self, sample: Sample) -> str:
+    def relative(self, sample: Sample | str) -> str:
         """The sample's path within the data, the same on every system."""
-        return sample.path.removeprefix(self._prefix).replace(os.sep, "/")
+        return (sample if isinstance(sample, str) else sample.path).removeprefix(self._prefix).replace(os.sep, "/")
 
     @cached_property
     def _prefix(self) -> str:

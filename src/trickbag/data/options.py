@@ -14,8 +14,7 @@ class DataOptions:
     masks: str | None = None
     group_column: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
-    # A trained model's options apply to other data only where they fit it.
-    of_a_model: bool = False
+    inherited: frozenset[str] = frozenset()  # Values from a trained model, which other data need not have.
 
     @classmethod
     def among(cls, options: Mapping[str, Any]) -> "DataOptions":
@@ -23,8 +22,10 @@ class DataOptions:
 
     def ignored_among(self, classes: Collection[str]) -> set[str]:
         """The classes that --ignore names."""
-        unknown = [name for name in self.ignore if loosely(name) not in map(loosely, classes)]
-        if unknown and not self.of_a_model:
+        unknown = [
+            name for name in self.ignore if name not in self.inherited and loosely(name) not in map(loosely, classes)
+        ]
+        if unknown:
             raise InputError(f"--ignore {unknown[0]} cannot apply: the classes are {some_of(sorted(classes), 20)}.")
         exact = {nfc(name) for name in self.ignore}
         return exact & {*classes} | {name for name in classes if loosely(name) in map(loosely, exact - {*classes})}

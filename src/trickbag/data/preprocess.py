@@ -10,9 +10,10 @@ from PIL import Image
 
 from .decode import Unreadable, decode
 from .deep import Levels
+from .index import Location
 from .threads import map_in_threads
 
-Source = str | PathLike[str] | Image.Image | np.ndarray
+Source = Location | PathLike[str] | Image.Image | np.ndarray
 
 PAD_COLOR = (124, 116, 104)
 MAX_ZOOM = 1.5

@@ -1,12 +1,13 @@
 """Walks a folder once and sorts its files into images, other files and junk."""
 
 import os
-from collections.abc import Iterator
+import stat
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..console import note
-from ..errors import InputError, some_of
+from ..errors import InputError, did_you_mean, some_of
 from .index import nfc
 
 IMAGE_EXTENSIONS = (
@@ -105,3 +106,36 @@ def _scan(path: str, route: tuple[Path, ...]) -> Folder:
         else:
             folder.other_files.append(Path(entry.path))
     return folder
+
+
+def find_images(paths: Iterable[str | os.PathLike]) -> list[str]:
+    """The given files, and the images at any depth of the given folders, each once."""
+    given = [os.fspath(path) for path in paths]
+    found: list[str] = []
+    for path in given:
+        expanded = os.path.expanduser(path)  # noqa: PTH111 (Path would respell "./a.jpg")
+        if not is_folder(path):
+            found.append(expanded)
+        elif images := scan(expanded).all_images():
+            found.extend(images)
+        else:
+            raise InputError(f"{path} holds no images. Give files or folders of {FORMAT_NAMES} images.")
+    if not found:
+        raise InputError("No images were given. Name at least one file or folder.")
+    return list(dict.fromkeys(found))
+
+
+def is_folder(given: str | os.PathLike) -> bool:
+    """Whether the path is a folder or a file; an error if it is neither."""
+    text = os.fspath(given)
+    if not text:
+        raise InputError("The path is empty. Name a folder or a file.")
+    try:
+        return stat.S_ISDIR(Path(text).expanduser().stat().st_mode)
+    except (FileNotFoundError, NotADirectoryError, RuntimeError):  # RuntimeError: an unknown ~user
+        path = Path(text)
+        parent = text.rstrip("/\\").removesuffix(path.name)
+        suggestion = did_you_mean(path.name, (entry.name for entry in path.parent.glob("*")), parent)
+        raise InputError(f"{text} does not exist.{suggestion or ' Check the path.'}") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot open {text}: {getattr(error, 'strerror', error)}. Check the path.") from None

@@ -16,14 +16,9 @@ from ..inference.onnx import INPUT, METADATA_KEY, RUN_KEY
 from ..inference.run import Run
 from ..models.spec import Normalize
 from ..runs.folder import weights_digest
-from .detector_graph import FixedDetector
+from ..tasks import outputs_class, task_class
 
 _OPSET = 18
-_OUTPUTS = {
-    "classify": ("logits", "one for each of its classes; their softmax is calibrated"),
-    "detect": ("boxes", "rows of left, top, right, bottom, score and class, in the input's pixels; spare rows are 0"),
-    "segment": ("logits", "a coarse map for each of its classes; enlarge them bilinearly, and take the greatest"),
-}
 
 
 class _WithPreprocessing(nn.Module):
@@ -46,13 +41,9 @@ def refuse_too_large(run: Run) -> None:
 
 def to_onnx(run: Run) -> onnx.ModelProto:
     """From float (batch, 3, height, width) between 0 and 1 to what `Run.forward` gives."""
-    (output, meaning), size, detects = (
-        _OUTPUTS[run.metadata.task],
-        run.metadata.preprocess.size,
-        run.metadata.task == "detect",
-    )
-    network = FixedDetector(run.fused(), size) if detects else run.fused()
-    example = torch.zeros(1 if detects else 2, 3, *size)  # An axis of size 1 is fixed.
+    outputs, size = outputs_class(run.metadata.task), run.metadata.preprocess.size
+    network, (output, meaning) = task_class(run.metadata.task).for_onnx(run.fused(), size), outputs.onnx_output
+    example = torch.zeros(2 if outputs.onnx_takes_batches else 1, 3, *size)  # An axis of size 1 is fixed.
     try:
         with quietly():
             program = torch.onnx.export(
@@ -60,7 +51,7 @@ def to_onnx(run: Run) -> onnx.ModelProto:
                 (example,),
                 input_names=[INPUT],
                 output_names=[output],
-                dynamic_shapes=None if detects else ({0: "batch"},),
+                dynamic_shapes=({0: "batch"},) if outputs.onnx_takes_batches else None,
                 opset_version=_OPSET,
                 verbose=False,
             )

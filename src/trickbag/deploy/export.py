@@ -13,10 +13,12 @@ import onnx
 from ..console import note
 from ..errors import InputError
 from ..inference.onnx import OnnxModel, with_checksum
+from ..inference.outputs import Outputs
 from ..inference.run import Run
 from ..runs.claim import refuse_writing_into
 from ..runs.folder import partial_files, replacing, weights_digest
 from ..runs.locations import remember
+from ..tasks import outputs_class
 from .conversion import refuse_too_large, to_onnx
 from .int8 import int8_attempts
 from .run_data import COMPARED_IMAGES, RunData, Scored
@@ -35,8 +37,8 @@ class _Export(NamedTuple):
 
 
 def export_run(run: Run, target: Path, int8: bool, moved_to: str | os.PathLike[str] | None) -> dict[str, Any]:
-    if int8 and run.metadata.task == "detect":
-        raise InputError("--int8 cannot apply: a detector's boxes need more than 256 steps. Export without it.")
+    if int8 and (obstacle := outputs_class(run.metadata.task).int8_obstacle):
+        raise InputError(f"--int8 cannot apply: {obstacle}. Export without it.")
     refuse_too_large(run)
     data = RunData(run, moved_to)
     if not target.resolve().is_relative_to(run.path.resolve()):
@@ -52,7 +54,7 @@ def export_run(run: Run, target: Path, int8: bool, moved_to: str | os.PathLike[s
         with replacing(target) as file:
             file.write_bytes(content)
     remember(weights_digest(run.path).hex(), run.path)
-    sources = {f"{name}_source": source[name] for name in (data.metric, "map50") if name in source}
+    sources = {f"{name}_source": source[name] for name in (data.outputs.metric, "map50") if name in source}
     return result | sources | {"path": str(target), "bytes": len(content)}
 
 
@@ -62,8 +64,8 @@ def _as_float(model: onnx.ModelProto, target: Path, run: Run, data: RunData) -> 
     found = data.score(OnnxModel(target, content=content), data.val)
     expected = source.first_outputs
     is_close = np.abs(found.first_outputs - expected).max() <= _FLOAT_TOLERANCE * max(1, np.abs(expected).max())
-    if run.metadata.task == "detect":  # Of its outputs, only the scores were compared.
-        is_close &= source.scores[data.metric] - found.scores[data.metric] <= _MAX_POINTS_LOST
+    if not recorded:  # Both have scored every image.
+        is_close &= data.outputs.loss_in_score(source.scores, found.scores) <= _MAX_POINTS_LOST
     if not is_close:
         raise InputError(f"ONNX Runtime does not reproduce {run.spec.name}'s outputs, so nothing was written.")
     return _Export(content, found.scores | {"agreement": found.agreement_with(source)[0]}, recorded or source.scores)
@@ -81,7 +83,7 @@ def _as_int8(model: onnx.ModelProto, target: Path, run: Run, data: RunData) -> _
         written = OnnxModel(target, content=content)
         for images, wanted, tolerance in trials:
             found = data.score(written, images)
-            if fault := _shortfall(found, wanted, data.metric, tolerance):
+            if fault := _shortfall(found, wanted, data.outputs, tolerance):
                 break
         else:
             facts = {"float_layers": float_layers, "agreement": found.agreement_with(source)[0]}
@@ -93,10 +95,13 @@ def _as_int8(model: onnx.ModelProto, target: Path, run: Run, data: RunData) -> _
     )
 
 
-def _shortfall(found: Scored, wanted: Scored, metric: str, tolerance: float) -> str | None:
+def _shortfall(found: Scored, wanted: Scored, outputs: Outputs, tolerance: float) -> str | None:
     """Wrong answers that turn right can hide right ones that turn wrong, and a common class can hide a rare one."""
-    for name in (metric, "balanced_accuracy"):
-        if name in found.scores and wanted.scores[name] - found.scores[name] > tolerance * _MAX_POINTS_LOST + 1e-9:
+    lost = {outputs.metric: outputs.loss_in_score(wanted.scores, found.scores)}
+    if "balanced_accuracy" in found.scores:
+        lost["balanced_accuracy"] = wanted.scores["balanced_accuracy"] - found.scores["balanced_accuracy"]
+    for name, points in lost.items():
+        if points > tolerance * _MAX_POINTS_LOST + 1e-9:
             return f"{name} falls from {wanted.scores[name]:.2f}% to {found.scores[name]:.2f}%"
     overall, balanced = found.agreement_with(wanted)
     if 100 - overall > tolerance * (100 - _MIN_AGREEMENT):

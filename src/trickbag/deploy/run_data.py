@@ -1,6 +1,7 @@
 """The images that a run was trained and validated on, and any model's score on them."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,22 +9,22 @@ import numpy as np
 
 from ..data.dataset import Split, read_split, report_unreadable
 from ..data.index import Index, Sample, evenly_spaced
-from ..data.layouts import read_index
+from ..data.readers import read_index
 from ..errors import InputError
 from ..inference.evaluation import refuse_unknown_classes
+from ..inference.outputs import outputs_for
 from ..inference.predictor import Predictor
 from ..inference.run import Run
 from ..randomness import stream
-from ..runs.boxes import MIN_SCORE
 from ..runs.folder import METRICS, WEIGHTS
-from ..runs.judges import judge_for
+from ..tasks import outputs_class
 
 COMPARED_IMAGES = 32
 
 
 class Scored(NamedTuple):
     scores: dict[str, Any]
-    first_outputs: np.ndarray  # Of boxes only the mean score, as near ties may change places.
+    first_outputs: np.ndarray
     answers: list[
         np.ndarray
     ]  # For each image, the class of the image, of each cell of its mask, or of each row of boxes.
@@ -37,16 +38,14 @@ class Scored(NamedTuple):
 
 class RunData:
     def __init__(self, run: Run, moved_to: str | os.PathLike[str] | None) -> None:
-        """Boxes and masks are read again. A classifier's labels are in the run folder."""
-        self._run, root = run, Path(run.split["root"])
-        if moved_to or (run.metadata.task != "classify" and root.is_dir()):
-            self._index = read_index(moved_to or root, run.metadata.data_options, run.metadata.legend)
-        else:
-            self._index = Index(root, root.name, [], run.classes, {})
-        self.folders = self._index.folders
+        self._run, root = run, Path(moved_to or run.split["root"])
+        self._has_labels = outputs_class(run.metadata.task).labels_fit_split_file
+        # Files with plain labels are found from split.json alone, which also serves the images of a CSV.
+        is_read_again = moved_to or root.is_file() or (root.is_dir() and not self._has_labels)
+        listed = Index(root, root.name, [], run.classes)
+        self._index = read_index(root, run.metadata.data_options, run.metadata.legend) if is_read_again else listed
+        self.folders, self.outputs = self._index.folders, outputs_for(run.metadata, self._index)
         self.val = self._read("val", list(run.split["val"]))
-        self._judge = judge_for(run.metadata, self._index)
-        self.metric = self._judge.metric
 
     def training_views(self, at_most: int) -> np.ndarray:
         names = list(self._run.split["train"])
@@ -60,20 +59,20 @@ class RunData:
 
     def score(self, model: Predictor, images: Split) -> Scored:
         title = "Scoring the run" if model is self._run else "Scoring the file"
-        findings: list[Any] = []
+        results: list[Any] = []
         first: list[Any] = []
         answers = []
-        for output, sample in zip(model.outputs(images.views(), len(images), title), images.samples, strict=True):
-            findings.append(self._judge.finding(output, sample))
-            answers.append(_classes_in(output, model.metadata.task))
+        for output, sample in zip(model.run_batches(images.views(), len(images), title), images.samples, strict=True):
+            results.append(self.outputs.compare(output, sample))
+            answers.append(self.outputs.decisions(output))
             if len(first) < COMPARED_IMAGES:
-                first.append(output[:, 4].mean() if model.metadata.task == "detect" else output)
-        return Scored(self._judge.scores(findings), np.array(first), answers)
+                first.append(self.outputs.stable_values(output))
+        return Scored(self.outputs.scores(results), np.array(first), answers)
 
     def recorded_scores(self) -> dict[str, Any] | None:
         """The scores from the end of training, unless the weights, the pictures or the labels may have changed."""
         run = self._run
-        if run.metadata.task != "classify" or not (run.path / METRICS).exists():
+        if not self._has_labels or not (run.path / METRICS).exists():
             return None
         if (run.path / WEIGHTS).stat().st_mtime_ns > (run.path / METRICS).stat().st_mtime_ns:
             return None
@@ -82,10 +81,13 @@ class RunData:
 
     def _read(self, split: str, names: list[str]) -> Split:
         run, index = self._run, self._index
-        if run.metadata.task == "classify":
-            samples = [Sample(os.fspath(index.root / name), run.split[split][name]) for name in names]
+        by_name = {index.relative(sample): sample for sample in index.samples}
+        if self._has_labels:
+            found_here = (by_name.get(name) or Sample(os.fspath(index.root / name), "") for name in names)
+            samples = [
+                replace(sample, label=run.split[split][name]) for name, sample in zip(names, found_here, strict=True)
+            ]
         else:
-            by_name = {index.relative(sample): sample for sample in index.samples}
             samples = [by_name[name] for name in names if name in by_name]
         refuse_unknown_classes(run, samples)
         found = read_split(samples, run.metadata.preprocess, None, f"Caching {split} images")
@@ -96,9 +98,3 @@ class RunData:
             )
         report_unreadable(list(found.store.unreadable.values()))
         return found
-
-
-def _classes_in(output: np.ndarray, task: str) -> np.ndarray:
-    if task == "detect":  # A row without a sure box counts as a class of its own.
-        return np.sort(((output[:, 5] + 1) * (output[:, 4] >= MIN_SCORE)).astype(np.int32))
-    return output.argmax(0).ravel().astype(np.min_scalar_type(len(output)))

@@ -11,8 +11,8 @@ from ..data.decode import Unreadable
 from ..data.index import Index, Sample, split_named
 from ..errors import InputError, some_of
 from ..runs.folder import SPLIT, read_json
-from ..runs.judges import judge_for
 from ..runs.metadata import Fingerprints, data_identity
+from .outputs import outputs_for
 from .predictor import Predictor
 
 
@@ -28,7 +28,7 @@ def score(model: Predictor, index: Index, split: str | None = None) -> dict[str,
     unreadable: list[str] = []
 
     def views() -> Iterator[np.ndarray]:
-        pictures = model.metadata.preprocess.read([sample.path for sample in samples])
+        pictures = model.metadata.preprocess.read([sample.image for sample in samples])
         for sample, picture in zip(samples, pictures, strict=True):
             if isinstance(picture, Unreadable):
                 unreadable.append(str(picture))
@@ -37,10 +37,10 @@ def score(model: Predictor, index: Index, split: str | None = None) -> dict[str,
                 digests.append(picture.digest)
                 yield picture.pixels
 
-    judge = judge_for(model.metadata, index)
-    outputs = model.outputs(views(), min(len(samples), len(wanted or samples)), "Scoring")
-    findings = [judge.finding(output, scored[at]) for at, output in enumerate(outputs)]
-    lost = len(wanted) - len(Fingerprints(digests)) if wanted else 0
+    outputs = outputs_for(model.metadata, index)
+    found = model.run_batches(views(), min(len(samples), len(wanted or samples)), "Scoring")
+    results = [outputs.compare(output, scored[at]) for at, output in enumerate(found)]
+    lost = len(wanted) - len(Fingerprints(digests)) if wanted and not index.excluded else 0
     if not split and wanted and lost > len(wanted) / 2:
         note("These files have the names of the run's own, but other pictures: scoring them all.")
         return score(model, index, "test" if _has_test(index) else "all")
@@ -50,7 +50,7 @@ def score(model: Predictor, index: Index, split: str | None = None) -> dict[str,
     if not scored:
         raise InputError(f"{index.root} has no readable image in a {name} split. --split all scores every image.")
     refuse_nothing_to_score(scored, index, name)
-    return judge.scores(findings) | {
+    return outputs.scores(results) | {
         "split": name,
         "trained_on": model.seen.count_trained(digests) if model.seen else None,
         "unreadable": len(unreadable),

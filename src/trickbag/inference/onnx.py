@@ -14,6 +14,7 @@ from ..runs.folder import SPLIT, WEIGHTS, reading, weights_digest
 from ..runs.locations import recall
 from ..runs.metadata import Metadata, SeenImages
 from ..runs.split_file import read_seen
+from ..tasks import outputs_class
 from .predictor import Predictor
 
 INPUT = "images"
@@ -61,7 +62,7 @@ class OnnxModel(Predictor):
         return None
 
     def forward(self, views: np.ndarray) -> np.ndarray:
-        batches = views[:, None] if self.metadata.task == "detect" else [views]  # A detector's file takes one image.
+        batches = [views] if outputs_class(self.metadata.task).onnx_takes_batches else views[:, None]
         return np.concatenate([self.session.run(None, feed(batch))[0] for batch in batches])
 
 

@@ -3,22 +3,29 @@
 import io
 import os
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from ..console import note, progress
 from ..data.dataset import report_unreadable
 from ..data.decode import Unreadable
-from ..data.layouts import find_images
 from ..data.preprocess import Source
+from ..data.scan import find_images
 from ..errors import InputError
-from ..runs.answers import Answers
+from ..recipe.kinds import number
+from ..runs.claim import free_names, refuse_writing_into
+from ..runs.folder import numbered
 from ..runs.metadata import Metadata, SeenImages
+from .outputs import Outputs, PredictOptions, outputs_for
 
+_MAX_STEM = 200
 CPU_PIXELS_PER_BATCH = 800_000  # Small batches stay in the CPU's cache, and are faster for it.
 
 
@@ -52,7 +59,7 @@ class Predictor(ABC):
     def prepare_for(self, image_count: int) -> None:  # noqa: B027
         """A chance to do work that only a job of this size repays."""
 
-    def outputs(self, views: Iterable[np.ndarray], count: int, title: str) -> Iterator[np.ndarray]:
+    def run_batches(self, views: Iterable[np.ndarray], count: int, title: str) -> Iterator[np.ndarray]:
         """Each image's, made a batch at a time."""
         with progress(title) as update:
             done = 0
@@ -62,7 +69,7 @@ class Predictor(ABC):
                 update(done / count)
 
     def logits(self, views: Iterable[np.ndarray], count: int, title: str) -> np.ndarray:
-        return np.fromiter(self.outputs(views, count, title), np.dtype((np.float32, (len(self.classes),))))
+        return np.fromiter(self.run_batches(views, count, title), np.dtype((np.float32, (len(self.classes),))))
 
     def predict(
         self,
@@ -84,9 +91,12 @@ class Predictor(ABC):
         image that was asked for by itself is an error, so results always line up with a list of images.
         """
         sources, asked_for, folders = _expand(images)
-        answers = Answers(self.metadata, min_score, probabilities)
-        if out is not None or (draw and self.metadata.task != "classify"):
-            answers.draw_into(out, self.path, [*folders, *self.data_folders])
+        outputs = outputs_for(self.metadata)
+        if out is not None and not outputs.draws:
+            raise InputError(f"--out cannot apply: a {outputs.model_noun} draws no pictures.")
+        draws = outputs.draws and (draw or out is not None)
+        pictures = _PictureFolder(out, self.path, [*folders, *self.data_folders]) if draws else None
+        options = PredictOptions(_min_score(min_score, outputs), probabilities, pictures.save if pictures else None)
         self.prepare_for(len(sources))
         readable: list[Source] = []
         unreadable: list[str] = []
@@ -102,18 +112,59 @@ class Predictor(ABC):
                     unreadable.append(str(picture))
 
         results = []
-        for at, output in enumerate(self.outputs(views(), len(sources), "Predicting")):
+        for at, output in enumerate(self.run_batches(views(), len(sources), "Predicting")):
             if not np.isfinite(output).all():
                 raise InputError(
                     f"{self.path} gives values that are not finite, so it is damaged. Restore it from a copy."
                 )
-            results.append(answers.result(readable[at], output))
+            results.append(
+                {"path": source if isinstance(source := readable[at], str) else None}
+                | outputs.predict(output, source, options)
+            )
         if unreadable and not results:
             raise InputError(f"None of the {len(unreadable):,} images can be read. {unreadable[0]}")
         report_unreadable(unreadable)
-        if answers.folder:
-            note(f"The pictures are in {answers.folder}.")
+        if pictures:
+            note(f"The pictures are in {pictures.folder}.")
         return results
+
+
+class _PictureFolder:
+    def __init__(self, out: str | os.PathLike[str] | None, model: Path, data_folders: list[Path]) -> None:
+        """Without `out`, a new folder in the run or beside the file."""
+        self._repeats: Counter[str] = Counter()
+        if out is None:
+            self.folder = next(
+                path
+                for path in free_names((model if model.is_dir() else model.parent) / "predictions", data_folders)
+                if not path.exists()
+            )
+        else:
+            self.folder = Path(out).expanduser()
+            refuse_writing_into(data_folders, self.folder)
+
+    def save(self, image: Image.Image, source: Source, ending: str) -> str:
+        """Under the first name that no file has."""
+        stem = Path(source).stem[:_MAX_STEM] if isinstance(source, str) else "image"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            while True:
+                self._repeats[stem + ending] += 1
+                path = self.folder / (numbered(stem, self._repeats[stem + ending]) + ending)
+                with suppress(FileExistsError), path.open("xb") as file:
+                    image.save(file, quality=90)
+                    return str(path)
+        except OSError as error:
+            raise InputError(f"Cannot write into {self.folder} ({error.strerror}). Choose another --out.") from None
+
+
+def _min_score(given: float | str | None, outputs: Outputs) -> float | None:
+    if given is not None and outputs.default_min_score is None:
+        raise InputError("--min-score cannot apply: it chooses among a detector's boxes.")
+    try:
+        return outputs.default_min_score if given is None else number("[0, 1]").parse(given)
+    except ValueError:
+        raise InputError(f"--min-score must be a number from 0 to 1, not {given!r}.") from None
 
 
 def batched(

@@ -1,6 +1,5 @@
 """A finished run, opened."""
 
-import copy
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -14,16 +13,16 @@ from torch import nn
 
 from ..console import note
 from ..hardware import find_hardware
-from ..models.kernels import fixed_weights, workarounds
+from ..models.kernels import fast_kernels, fixed_weights
 from ..models.spec import ModelSpec, Normalize
 from ..models.structure import batch_norms, measure
 from ..recipe import Recipe, read_recipe
-from ..reparam import ReparamError, fuse
+from ..reparam import ReparamError
 from ..runs.config import read_config, read_weights
 from ..runs.folder import METRICS, RECIPE, SPLIT, WEIGHTS, read_json, reading
 from ..runs.metadata import Metadata, SeenImages
 from ..runs.split_file import read_seen, read_split_file
-from ..tricks import winograd
+from ..tasks import task_class
 from .predictor import Predictor
 
 _PIXELS_PER_GPU_BATCH = 6_000_000
@@ -46,7 +45,7 @@ class Run(Predictor):
         spec, metadata = read_config(path)
         tensors, _ = read_weights(path / WEIGHTS)
         with torch.random.fork_rng(devices=[]):
-            model = spec.build(len(metadata.classes), metadata.preprocess.size)
+            model = task_class(metadata.task).build_model(spec, len(metadata.classes), metadata.preprocess.size)
         with reading(path / WEIGHTS):
             model.load_state_dict(tensors)
         return cls(path, find_hardware(device).place(model).eval(), spec, metadata)
@@ -60,9 +59,7 @@ class Run(Predictor):
 
     @cached_property
     def recipe(self) -> Recipe:
-        stored = read_recipe(self.path / RECIPE)
-        absent: dict[str, Any] = dict.fromkeys(vars(Recipe())) | {"task": self.metadata.task}
-        return Recipe(**absent | stored)
+        return Recipe.restore(read_recipe(self.path / RECIPE))
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
@@ -88,12 +85,7 @@ class Run(Predictor):
         """A copy of the network with its linear stretches merged; the network itself if it cannot be traced."""
         example = torch.zeros(2, 3, *self.metadata.preprocess.size, device=self.device)
         try:
-            if self.metadata.task != "detect":
-                return fuse(self.model, example)
-            # What lies between these parts depends on the boxes, and cannot be traced.
-            detector: Any = self.model
-            parts = {detector.backbone: example, detector.roi_heads.box_head: detector.pooled_example()}
-            return copy.deepcopy(detector, {id(part): fuse(part, inputs) for part, inputs in parts.items()})
+            return task_class(self.metadata.task).fuse(self.model, example)
         except ReparamError as error:
             note(f"The network stays unfused. {error}")
             return self.model
@@ -117,16 +109,16 @@ class Run(Predictor):
         """Within the block `forward` is faster from its second call on, and the weights must not change."""
         return fixed_weights(self._network)
 
-    def outputs(self, views: Iterable[np.ndarray], count: int, title: str) -> Iterator[np.ndarray]:
+    def run_batches(self, views: Iterable[np.ndarray], count: int, title: str) -> Iterator[np.ndarray]:
         with self.for_many_batches():
-            yield from super().outputs(views, count, title)
+            yield from super().run_batches(views, count, title)
 
     @torch.no_grad()
     def forward(self, views: np.ndarray) -> np.ndarray:
         # Always float32, so that a score does not depend on the hardware's number types.
         pixels = torch.from_numpy(views).to(self.device).permute(0, 3, 1, 2)
         network = self._network.eval()
-        with winograd(network), workarounds(network), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with fast_kernels(network), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             logits = network(Normalize(self.spec).to(self.device)(pixels / 255))
         return (logits / self.metadata.temperature).cpu().numpy()
 

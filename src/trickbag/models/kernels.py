@@ -4,7 +4,7 @@ The faults are those of torch 2.14 on x86. No network is changed: its layers' fo
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,8 +17,11 @@ from ..tricks.overriding import Forward, is_plain_float32, overriding_forward
 _MIN_ROWS = 400  # On fewer, packing a linear layer's weight costs more than it saves.
 
 
-def workarounds(model: nn.Module) -> AbstractContextManager[None]:
-    return overriding_forward(model, _workaround)
+@contextmanager
+def fast_kernels(model: nn.Module, winograd: bool = True) -> Iterator[None]:
+    """For training and for prediction."""
+    with tricks.winograd(model) if winograd else nullcontext(), overriding_forward(model, _workaround):
+        yield
 
 
 def _workaround(layer: nn.Module) -> Forward | None:

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..reparam import ReparamError, expand
-from .backbone import Backbone
 from .factory import create_model, timm_name
-from .head import Head
 from .structure import shrink_stem
+
+BACKBONE = "backbone.body.network."  # Where the named network's weights lie in a model with a head.
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class ModelSpec:
     std: tuple[float, ...]
     small_stem: bool = False
     reparam: str = "none"
-    head: Head | None = None  # With one, the named network is its backbone.
+    head: dict[str, Any] | None = None  # What its task adds to the named network, which is then a backbone.
 
     @property
     def architecture(self) -> str:
@@ -28,12 +28,12 @@ class ModelSpec:
         plain = timm_name(self.name) if not self.small_stem and self.reparam == "none" and not self.head else None
         return plain.partition(".")[0] if plain else f"trickbag_{self.name.partition('.')[0]}"
 
-    def build(self, num_classes: int, size: tuple[int, int], **arguments: Any) -> nn.Module:
-        model = create_model(self.name, num_classes, size=size, **arguments)
+    def build(self, num_classes: int, size: tuple[int, int]) -> nn.Module:
+        """The named network, untrained and without a task's `head`."""
+        model = create_model(self.name, num_classes, size=size)
         if self.small_stem:
             shrink_stem(model)
-        model = add_branches(model, self.reparam)
-        return self.head.attach(Backbone(model, size), num_classes, size) if self.head else model
+        return add_branches(model, self.reparam)
 
 
 def add_branches(model: nn.Module, style: str, *, fresh: bool = False) -> nn.Module:

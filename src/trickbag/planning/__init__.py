@@ -1,9 +1,5 @@
-"""Choose what the user left open, and refuse what cannot apply.
+"""From a request, a survey of the data and measurements of the machine to a frozen recipe and a model spec.
 
-The choice depends on the data, the options and the kind of hardware alone, so a run repeats exactly.
+`plan.py` is the function, and each task's `defaults.py` holds the rules that it calls. Without --time nothing is
+measured, so a run repeats exactly.
 """
-
-from .defaults import max_useful_epochs
-from .plan import Plan, fit_to_image_count, plan
-
-__all__ = ["Plan", "fit_to_image_count", "max_useful_epochs", "plan"]

@@ -1,159 +1,147 @@
-"""From the user's choices to a whole recipe and its network."""
+"""The planner: `plan` before the images are decoded, and `adjust_to_data` once their number is known."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from statistics import median
+from typing import NamedTuple
 
 from torch import nn
 
 from .. import tricks
-from ..data.dataset import has_validation
-from ..data.index import Index
-from ..deadline import Deadline
+from ..data.dataset import Dataset
 from ..errors import InputError
 from ..hardware import Hardware
-from ..models import traits
 from ..models.spec import ModelSpec
-from ..models.structure import Cost, batch_norms, first_convs, heads, stages
-from ..recipe import Choices
-from ..recipe.choices import DATA
-from . import constraints, defaults
-from .budget import Budget, make_budget
-from .network import build_network
-from .start import Start, local_start
-from .survey import Survey, survey
+from ..models.structure import Cost, batch_norms
+from ..recipe import Draft, Recipe, Request
+from ..recipe.options import MAY_CHANGE
+from ..recipe.request import DATA
+from .budget import Budget
+from .constraints import settle_machine
+from .measurements import Measurements
+from .start import Start
+from .survey import Survey
 
 _BYTES_PER_ACTIVATION = 14  # With its norm's and its activation's copies, in float32.
+_STEPS_OF_A_FULL_RATE = 200
 
 
-@dataclass(frozen=True)
-class Plan:
+class NetworkChoice(NamedTuple):
+    """What a task's rules have settled on. `model` was built to try the options on, and is not trained."""
+
     model: nn.Module
     spec: ModelSpec
     cost: Cost
     start: Start | None
-    epochs_to_recover: float = 0.0  # A shorter run carries on from a trained model, and could leave it worse.
 
 
-def plan(choices: Choices, index: Index, hardware: Hardware, deadline: Deadline | None) -> Plan:
-    """Settle all but what `fit_to_image_count` does, which needs the images decoded."""
-    for option in ("backbone", "head_width", "head_lr", "output_stride"):
-        choices.force(option, None, "it is for detection and segmentation", overridden_by=DATA)
-    data = settle_survey(choices, index)
-    start = local_start(choices)
-    if start and start.spec and start.spec.head:
-        raise InputError(f"{start.path} was trained to {start.spec.head.task}. Start from a classifier.")
-    constraints.settle_machine(choices, hardware)
-    budget = make_budget(data, hardware, choices, deadline)
-    name = _settle_model_and_size(choices, start, budget)
-    model, spec, kept_rows = build_network(choices, name, start, data.classes)
-    cost = constraints.check_size(model, name, choices["size"], budget.cost)
-    if start and start.metadata:
-        choices.notes.append(f"Kept the head's rows of {kept_rows} of {len(data.classes)} classes from {start.path}.")
-
-    if choices["freeze"] >= len(cost.before_stage):
-        choices.force("freeze", 0, f"{name} has {len(cost.before_stage) - 1} stages to freeze")
-    if not first_convs(model):
-        choices.force("whiten", False, f"{name} does not start with a convolution", overridden_by="model")
-    if len(heads(model)) != 1 or "bias" not in heads(model)[0].state_dict():
-        choices.force("fit_head", False, f"the head of {name} is not one linear layer", overridden_by="model")
-    if choices["pretrained"]:
-        defaults.suggest_fine_tuning(choices, budget, cost, fragile=not start and bool(batch_norms(model)))
-        # Batch norm's features shift as soon as it trains, and a head fitted to the old ones then misleads.
-        features_hold = not batch_norms(model) or choices["freeze"] == len(stages(model)) > 0
-        choices.suggest(fit_head=features_hold and not kept_rows and choices["epochs"] >= 1)
-    else:
-        defaults.suggest_scratch(choices, budget, model, cost)
-    defaults.suggest_common(choices, data)
-    if choices["start_size"] < 1:
-        constraints.check_start_size(choices, model, name)
-    constraints.settle_dependent_options(choices)
-    constraints.settle_compilation(choices, budget, cost)
-    constraints.settle_feature_cache(choices, model, cost, data, hardware)
-    return Plan(model, spec, cost, start, start.epochs_to_recover("classify", data.classes) if start else 0)
+Rules = Callable[[Draft, Budget, Hardware], NetworkChoice]
+"""A task's defaults. They fill in what the draft leaves unset, and refuse what cannot apply."""
 
 
-def settle_survey(choices: Choices, index: Index) -> Survey:
-    if has_validation(index):
-        choices.force("val_fraction", None, "the data has its own validation split", overridden_by=DATA)
-    return survey(index, choices["val_fraction"] or 0)
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    spec: ModelSpec
+    cost: Cost
+    start: Start | None
+    notes: tuple[str, ...]
+    weight_scale: float  # The root mean square of a typical kernel.
+    has_batch_norm: bool
 
 
-def fit_to_image_count(choices: Choices, planned: Plan, images: int, hardware: Hardware, new_share: float = 1) -> None:
-    """`new_share` of the images are new to the starting weights."""
+def plan(
+    request: Request, rules: Rules, data: Survey, hardware: Hardware, measured: Measurements | None = None
+) -> Plan:
+    draft = Draft(request)
+    draft.values |= {"task": data.task, "masks": data.masks}
+    if data.has_validation:
+        draft.force("val_fraction", None, "the data has its own validation split", overridden_by=DATA)
+    settle_machine(draft, hardware)
+    work, slowdown = measured or (None, 1.0)
+    model, spec, cost, start = rules(draft, Budget(data, hardware.is_gpu, work, slowdown, draft.winograd), hardware)
+    scale = median(weight.detach().square().mean().sqrt().item() for weight in model.parameters() if weight.ndim > 1)
+    return Plan(draft.recipe(), spec, cost, start, tuple(draft.notes), scale, bool(batch_norms(model)))
+
+
+def adjust_to_data(planned: Plan, request: Request, data: Dataset, new_share: float, hardware: Hardware) -> Plan:
+    """The batch, the length and the learning rate. `new_share` of the images are new to the starting weights."""
+    draft, images = Draft(request), len(data.train)
+    draft.values, draft.notes = dict(vars(planned.recipe)), list(planned.notes)
     if images < 2:
         raise InputError("Only one image is left to train on, and a batch needs two. Add more, or cut it into tiles.")
-    if choices["batch_size"] > images:
-        choices.shrink("batch_size", images, f"there are only {images} training images")
-    batch_size, epochs = choices["batch_size"], choices["epochs"]
-    if choices["pace"]:
-        choices.values["warmup_epochs"] *= (paced := sum(choices["pace"]) * batch_size / images) / epochs
-        choices.values["epochs"] = epochs = paced
-    if choices["time"]:  # Only an estimate: the clock decides.
-        choices.values["epochs"] = epochs = max(epochs, batch_size / images)
-    if round(epochs * images / batch_size) == 0:
-        raise InputError(f"--epochs {epochs:g} is not one step of {batch_size} out of {images:,} images. Raise it.")
-    longest_warmup = epochs if "warmup_epochs" in choices.given else epochs / 4
-    if choices["warmup_epochs"] >= longest_warmup:
-        choices.shrink("warmup_epochs", epochs / 4, f"the run has only {epochs:g} epochs")
-
-    bytes_an_image = planned.cost.activations * _BYTES_PER_ACTIVATION * planned.cost.trained_share(choices["freeze"])
-    ranks_batch = max(2, batch_size // hardware.world.size)
-    parts = math.ceil(ranks_batch * bytes_an_image / hardware.activation_memory)
-    choices.suggest(accumulate=max(1, min(parts, ranks_batch // 2)))
-    if batch_size < 2 * hardware.world.size:
-        choices.notes.append(f"A batch of {batch_size} keeps only {batch_size // 2} of the ranks busy.")
-    if choices["accumulate"] > ranks_batch // 2:
-        choices.force("accumulate", 1, f"a batch of {batch_size} has too few images for parts of two or more")
-
-    if "lr" not in choices.given:
-        is_sgd = choices["optimizer"] in ("sgd", "nesterov")
-        if "lr" in choices.preset and is_sgd:
-            choices.values["lr"] = tricks.linear_scaling(choices.preset["lr"], batch_size, choices.preset["batch_size"])
-        else:
-            share = min(1, max(new_share, epochs / planned.epochs_to_recover)) if planned.epochs_to_recover else 1
-            choices.force(
-                "lr",
-                float(f"{share * defaults.default_lr(choices, planned.model, epochs * images / batch_size):.2g}"),
-                "it is a rate for SGD",
-            )
-            if choices["head_lr"] and "head_lr" not in choices.given:
-                choices.values["head_lr"] = float(f"{share * choices['head_lr']:.2g}")
+    if draft.batch_size > images:
+        draft.shrink("batch_size", images, f"there are only {images} training images")
+    _settle_length(draft, images)
+    _settle_accumulation(draft, planned.cost, hardware)
+    if "lr" not in draft.given:
+        recovery = planned.start.epochs_to_recover(planned.recipe, data.classes) if planned.start else 0
+        _settle_lr(draft, planned, images, min(1, max(new_share, draft.epochs / recovery)) if recovery else 1)
+    return replace(planned, recipe=draft.recipe(), notes=tuple(draft.notes))
 
 
-def settle_start(choices: Choices, start: Start | None, name: str | None, option: str = "model") -> None:
-    """Whether the network that `option` names is pretrained, and what follows from that."""
-    if start:
-        source = option if start.path.is_dir() else "weights"
-        choices.force("pretrained", True, f"the run starts from {start.path}", overridden_by=source)
-    if name and start and start.path.is_file() and (choices[option] or "").partition(".")[0] != name.partition(".")[0]:
-        choices.force(option, name, f"{start.path} holds a {name}")
-    if name and choices["pretrained"] and not traits(name).pretrained and not start:
-        choices.force("pretrained", False, f"{name} has no pretrained weights", overridden_by="model")
-        choices.notes.append(f"{name} has no pretrained weights, so it is trained from scratch.")
-
-    if choices["pretrained"]:
-        for option, plain in (("zero_gamma", False), ("init", "default"), ("whiten", False)):
-            choices.force(option, plain, "it would erase the pretrained weights", overridden_by="pretrained")
-    else:
-        for option, untrained in (("freeze", 0), ("fit_head", False)):
-            choices.force(option, untrained, "the network is not pretrained", overridden_by="pretrained")
+def on_another_machine(stored: Recipe, request: Request, hardware: Hardware) -> Recipe:
+    """A resumed run's recipe, with the few options that `resume` may change."""
+    changes = {name: request.options[name] for name in MAY_CHANGE if name in request.options}
+    held = {name: value for name, value in vars(stored).items() if value is not None and name != "time"}
+    draft = Draft(Request(from_file=held, options=changes | {"device": str(hardware.device)}))
+    settle_machine(draft, hardware)
+    _refuse_small_parts(draft, hardware)
+    return replace(stored, **{name: getattr(draft, name) for name in (*MAY_CHANGE, "winograd")})
 
 
-def _settle_model_and_size(choices: Choices, start: Start | None, budget: Budget) -> str:
-    """Returns the network's name, which for a run folder is not the value of --model."""
-    if start and start.spec and start.metadata:
-        name: str | None = start.spec.name
-        inherited = start.metadata.preprocess
-        choices.suggest(size=inherited.size)
-        if not choices.given.keys() & {"crop", "crop_fraction"}:
-            choices.suggest(resize=inherited.resize)
-    else:
-        name = choices["model"] or (defaults.pretrained_model(choices, budget) if choices["pretrained"] else None)
-    settle_start(choices, start, name)
-    if name and "size" in choices.preset.keys() - choices.given.keys() and defaults.has_own_size(name):
-        choices.force("size", traits(name).size, f"{name} is made for another size")
-    defaults.suggest_size(choices, name, budget)
-    defaults.suggest_start_size(choices, name)
-    name = name or defaults.scratch_model(choices, budget)
-    choices.suggest(model=name, whiten=name.startswith("sprint"))
-    return name
+def _settle_length(draft: Draft, images: int) -> None:
+    if draft.pace:
+        paced = sum(draft.pace) * draft.batch_size / images
+        draft.values |= {"warmup_epochs": draft.warmup_epochs * (paced / draft.epochs), "epochs": paced}
+    if draft.time:  # Only an estimate: the clock decides.
+        draft.values["epochs"] = max(draft.epochs, draft.batch_size / images)
+    epochs = draft.epochs
+    if round(epochs * images / draft.batch_size) == 0:
+        raise InputError(
+            f"--epochs {epochs:g} is not one step of {draft.batch_size} out of {images:,} images. Raise it."
+        )
+    if draft.warmup_epochs >= (epochs if "warmup_epochs" in draft.given else epochs / 4):
+        draft.shrink("warmup_epochs", epochs / 4, f"the run has only {epochs:g} epochs")
+
+
+def _settle_accumulation(draft: Draft, cost: Cost, hardware: Hardware) -> None:
+    local_batch = max(2, draft.batch_size // hardware.world.size)
+    if "accumulate" not in draft.given:
+        needed = local_batch * (cost.activations * _BYTES_PER_ACTIVATION * cost.trained_share(draft.freeze))
+        draft.values["accumulate"] = max(1, min(math.ceil(needed / hardware.activation_memory), local_batch // 2))
+    if draft.batch_size < 2 * hardware.world.size:
+        draft.notes.append(f"A batch of {draft.batch_size} keeps only {draft.batch_size // 2} of the ranks busy.")
+    _refuse_small_parts(draft, hardware)
+
+
+def _refuse_small_parts(draft: Draft, hardware: Hardware) -> None:
+    if draft.accumulate > max(2, draft.batch_size // hardware.world.size) // 2:
+        draft.force("accumulate", 1, f"a batch of {draft.batch_size} has too few images for parts of two or more")
+
+
+def _settle_lr(draft: Draft, planned: Plan, images: int, share: float) -> None:
+    if "lr" in draft.preset and draft.optimizer in ("sgd", "nesterov"):
+        draft.values["lr"] = tricks.linear_scaling(draft.preset["lr"], draft.batch_size, draft.preset["batch_size"])
+        return
+    lr = share * _default_lr(draft, planned, draft.epochs * images / draft.batch_size)
+    draft.force("lr", float(f"{lr:.2g}"), "it is a rate for SGD")
+    if draft.head_lr and "head_lr" not in draft.given:
+        draft.values["head_lr"] = float(f"{share * draft.head_lr:.2g}")
+
+
+def _default_lr(draft: Draft, planned: Plan, steps: float) -> float:
+    # Batch norm makes a network indifferent to the scale of its weights, and so to large steps.
+    factor = 1 if planned.has_batch_norm else 0.1
+    if draft.optimizer in ("sgd", "nesterov", "lars"):
+        base = 5.0 if draft.optimizer == "lars" else 0.2
+        return tricks.linear_scaling(base * factor * (0.5 if draft.pretrained else 1), draft.batch_size)
+    if not draft.pretrained:
+        return (0.01 if draft.optimizer == "muon" else 3e-3) * factor
+    # AdamW's steps do not scale with the weights, and pretrained weights differ tenfold in size.
+    lr = min(6e-3, max(1e-5, planned.weight_scale * (0.02 if planned.has_batch_norm else 0.01)))
+    small_batch = min(1, draft.batch_size / 32)
+    if draft.fit_head:  # A few noisy steps at the full rate undo the features that the head was fitted to.
+        return lr * (small_batch * min(1, steps / _STEPS_OF_A_FULL_RATE)) ** 0.5
+    return lr * small_batch**0.25 if planned.spec.head else lr  # A backbone's batches are of a few large images.

@@ -6,10 +6,10 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from ..errors import InputError, some_of
-from ..models.head import BACKBONE
-from ..models.spec import ModelSpec
+from ..models import traits
+from ..models.spec import BACKBONE, ModelSpec
 from ..models.structure import head_keys
-from ..recipe import Choices, read_recipe
+from ..recipe import Draft, Recipe, read_recipe
 from ..recipe.options import PATHS
 from ..runs.config import read_config, read_weights
 from ..runs.folder import CONFIG, RECIPE, WEIGHTS
@@ -27,12 +27,17 @@ class Start:
     spec: ModelSpec | None
     metadata: Metadata | None
 
-    def epochs_to_recover(self, task: str, classes: list[str]) -> float:
+    def epochs_to_recover(self, recipe: Recipe, classes: list[str]) -> float:
         """How long a run must be to win back what a full learning rate undoes; 0 if the head is not trained yet."""
-        if not (self.metadata and self.metadata.task == task and {*classes} <= {*self.metadata.classes}):
+        has_head = self.metadata and self.metadata.task == recipe.task and not recipe.backbone
+        if not (has_head and self.metadata and {*classes} <= {*self.metadata.classes}):
             return 0.0
-        recipe = (self.path if self.path.is_dir() else self.path.parent) / RECIPE
-        return max(_EPOCHS_TO_RECOVER, read_recipe(recipe).get("epochs", 0) if recipe.exists() else 0)
+        file = self.folder / RECIPE
+        return max(_EPOCHS_TO_RECOVER, read_recipe(file).get("epochs", 0) if file.exists() else 0)
+
+    @property
+    def folder(self) -> Path:
+        return self.path if self.path.is_dir() else self.path.parent
 
     def load_into(self, model: nn.Module, name: str, classes: list[str]) -> int:
         """Load all but the head, and the head's rows by class name. Returns how many classes kept theirs."""
@@ -58,30 +63,62 @@ class Start:
         return len(kept)
 
 
-def local_start(choices: Choices, option: str = "model") -> Start | None:
-    """Open what `option` or --weights points to, and make those paths absolute for the saved recipe."""
-    for name in PATHS:
-        if str(choices[name]).lower().endswith(".onnx"):
-            raise InputError(
-                f"{choices[name]} is an exported model, which is fused and cannot be used in training. "
-                f"Give the run folder that it came from: its {WEIGHTS} has the trainable weights."
-            )
-    model = Path(choices[option] or "").expanduser()
-    if model.suffix == ".safetensors":
-        raise InputError(f"--{option} takes a name or a run folder. Give this file as --weights {model}.")
+def open_start(network: str | None, weights: str | None) -> Start | None:
+    """The run folder that stands in place of a network's name, or else the file of weights."""
+    folder = Path(network or "").expanduser()
     # A bare word is a network's name, unless a run lies under it.
-    if ((model / CONFIG).is_file() and model.name) or (model.is_dir() and (choices[option] or "") != model.name):
-        choices.force("weights", None, f"--{option} is a run folder, which has its own weights", overridden_by=option)
-        choices.values[option] = str(model.resolve())
-        described = read_config(model)
-        return Start(model.resolve(), read_weights(model / WEIGHTS)[0], *described)
-    if not choices["weights"]:
+    if ((folder / CONFIG).is_file() and folder.name) or (folder.is_dir() and (network or "") != folder.name):
+        described = read_config(folder)
+        return Start(folder.resolve(), read_weights(folder / WEIGHTS)[0], *described)
+    if not weights:
         return None
-    path = Path(choices["weights"]).expanduser()
+    path = Path(weights).expanduser()
     if path.suffix.lower() != ".safetensors" or not path.is_file():
         raise InputError(f"--weights needs an existing .safetensors file, and {path} is not one. Pickles are not read.")
-    choices.values["weights"] = str(path.resolve())
     tensors, header = read_weights(path)
-    if header is None and option not in choices.given:
-        raise InputError(f"{path} does not say which network it belongs to. Name it with --{option}.")
     return Start(path.resolve(), tensors, *header or (None, None))
+
+
+def find_start(draft: Draft, option: str = "model") -> Start | None:
+    """Open what `option` or --weights points to, and make those paths absolute for the saved recipe."""
+    for name in PATHS:
+        if str(getattr(draft, name)).lower().endswith(".onnx"):
+            raise InputError(
+                f"{getattr(draft, name)} is an exported model, which is fused and cannot be used in training. "
+                f"Give the run folder that it came from: its {WEIGHTS} has the trainable weights."
+            )
+    model = Path(getattr(draft, option) or "").expanduser()
+    if model.suffix == ".safetensors":
+        raise InputError(f"--{option} takes a name or a run folder. Give this file as --weights {model}.")
+    start = open_start(getattr(draft, option), draft.weights)
+    if start and start.path.is_dir():
+        draft.force("weights", None, f"--{option} is a run folder, which has its own weights", overridden_by=option)
+    elif start and start.spec is None and option not in draft.given:
+        raise InputError(f"{start.path} does not say which network it belongs to. Name it with --{option}.")
+    if start:
+        draft.values[option if start.path.is_dir() else "weights"] = str(start.path)
+    return start
+
+
+def settle_start(draft: Draft, start: Start | None, name: str | None, option: str = "model") -> None:
+    """Whether the network that `option` names is pretrained, and what follows from that."""
+    if start:
+        source = option if start.path.is_dir() else "weights"
+        draft.force("pretrained", True, f"the run starts from {start.path}", overridden_by=source)
+    if (
+        name
+        and start
+        and start.path.is_file()
+        and (getattr(draft, option) or "").partition(".")[0] != name.partition(".")[0]
+    ):
+        draft.force(option, name, f"{start.path} holds a {name}")
+    if name and draft.pretrained and not traits(name).pretrained and not start:
+        draft.force("pretrained", False, f"{name} has no pretrained weights", overridden_by="model")
+        draft.notes.append(f"{name} has no pretrained weights, so it is trained from scratch.")
+
+    if draft.pretrained:
+        for option, plain in (("zero_gamma", False), ("init", "default"), ("whiten", False)):
+            draft.force(option, plain, "it would erase the pretrained weights", overridden_by="pretrained")
+    else:
+        for option, untrained in (("freeze", 0), ("fit_head", False)):
+            draft.force(option, untrained, "the network is not pretrained", overridden_by="pretrained")

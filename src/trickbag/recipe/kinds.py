@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
 from numbers import Integral, Real
@@ -65,12 +65,18 @@ def number(interval: str) -> Kind:
 
 
 def choice(*names: str) -> Kind:
+    return one_of(names)
+
+
+def one_of(names: Collection[str]) -> Kind:
+    """`names` may grow later, as the table of tasks can."""
+
     def parse(value: Any) -> str:
         name = str(value).strip().lower()
         _require(name in names)
         return name
 
-    return Kind("|".join(names), f"one of {', '.join(names)}", parse, names)
+    return Kind("|".join(names), f"one of {', '.join(names)}", parse, tuple(names))
 
 
 def _switch(value: Any) -> bool:

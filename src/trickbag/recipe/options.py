@@ -1,11 +1,14 @@
 """The recipe: the only place where an option is declared."""
 
 import reprlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from types import UnionType
 from typing import Any
 
 from ..errors import InputError, did_you_mean
-from .kinds import DEVICE, DURATION, PACE, SIZE, SWITCH, Kind, choice, names, number, text, whole
+from ..tasks import DEFAULT_TASK, TASKS
+from .kinds import DEVICE, DURATION, PACE, SIZE, SWITCH, Kind, choice, names, number, one_of, text, whole
 
 NETWORK, INPUT, OPTIMISATION = "network", "input", "optimisation"
 REGULARISATION, AUGMENTATION, MACHINE = "regularisation", "augmentation", "machine"
@@ -29,9 +32,7 @@ class Recipe:
     The values written here are plain training with no trick. A run's defaults come from the planner.
     """
 
-    task: str = _option(
-        "classify", NETWORK, choice("classify", "detect", "segment"), "By default, what the data's layout shows."
-    )
+    task: str = _option(DEFAULT_TASK, NETWORK, one_of(TASKS), "By default, what the data's layout shows.")
     model: str | None = _option(
         "", NETWORK, text("NAME|RUN"), "Any timm network, one of trickbag's, or a run folder to start from."
     )
@@ -170,6 +171,12 @@ class Recipe:
         None, MACHINE, DURATION, "The time between checkpoints; by default 20s, or 100 times a save if that is longer."
     )
 
+    @classmethod
+    def restore(cls, stored: Mapping[str, Any]) -> "Recipe":
+        """From a run's files. They leave out what is None, and the options that are newer than they are."""
+        absent: dict[str, Any] = {entry.name: None for entry in fields(cls) if isinstance(entry.type, UnionType)}
+        return cls(**absent | parse_options(stored))
+
 
 OPTIONS: dict[str, Option] = {entry.name: entry.metadata["option"] for entry in fields(Recipe)}
 NAME_OR_RUN = ("model", "backbone")
@@ -226,3 +233,10 @@ def parse_option(name: str, value: Any) -> Any:
     except (ValueError, TypeError, KeyError, OverflowError):
         hint = did_you_mean(str(value), kind.choices)
         raise InputError(f"{flag(name)} must be {kind.expects}, not {reprlib.repr(value)}.{hint}") from None
+
+
+def parse_options(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Check and convert each value, and leave out those that are None."""
+    return {
+        name: parse_option(name, value) for name, value in values.items() if value is not None or name not in OPTIONS
+    }

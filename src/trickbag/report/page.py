@@ -1,23 +1,26 @@
 """From a template to one HTML file that needs nothing beside it."""
 
 import re
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from .. import __version__
 from ..console import duration
 from ..runs.folder import replacing
 
-METRIC_NAMES = {"top1": "Top-1 accuracy", "map": "mAP", "map50": "mAP at IoU 0.5", "miou": "Mean IoU"}
+TEMPLATES = Path(__file__).with_name("templates")
 _PATH = re.compile(r"(?<![^ =])(?:[/\\]|[A-Za-z]:[/\\]).*?(?= --|$)", re.DOTALL)
 _MINUS = "\N{MINUS SIGN}"
 
 
-def write_page(path: Path, template: str, **context: Any) -> None:
-    html = _environment().get_template(template).render(context)
+def write_page(path: Path, templates: Sequence[Path], **context: Any) -> None:
+    html = (
+        _environment(tuple(template.parent for template in templates)).get_template(templates[0].name).render(context)
+    )
     with replacing(path) as partial:
         partial.write_text(html, encoding="utf-8", errors="backslashreplace")
 
@@ -36,15 +39,15 @@ def _count(number: float, noun: str) -> str:
 
 
 @cache
-def _environment() -> Environment:
+def _environment(folders: tuple[Path, ...]) -> Environment:
     environment = Environment(
-        loader=PackageLoader(__name__.rpartition(".")[0]),
+        loader=FileSystemLoader([*folders, TEMPLATES]),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"version": __version__, "metric_names": METRIC_NAMES}
+    environment.globals |= {"version": __version__}
     environment.filters |= {
         "count": _count,
         "duration": duration,

@@ -5,15 +5,23 @@ from pathlib import Path
 from typing import Any
 
 from .axes import Axis, linear_axis, stretched_axis
-from .page import write_page
+from .page import TEMPLATES, write_page
 
 _WIDEST_LINEAR_RANGE = 12  # In lengths of a short interval's reach.
 
 
-def write_study_page(path: Path, study: dict[str, Any]) -> None:
+def write_study_page(path: Path, study: dict[str, Any], metric_title: str) -> None:
     effects = study["effects"] if study["ladder"] else sorted(study["effects"], key=lambda effect: -effect["delta"])
     axis = _axis(effects)
-    write_page(path, "study.html", study=study, effects=effects, axis=axis, is_stretched=axis.warp is not float)
+    write_page(
+        path,
+        [TEMPLATES / "study.html"],
+        metric=metric_title,
+        study=study,
+        effects=effects,
+        axis=axis,
+        is_stretched=axis.warp is not float,
+    )
 
 
 def _axis(effects: list[dict[str, Any]]) -> Axis:

@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 
 from ..console import note
 from ..errors import InputError
+from ..recipe import Request
 from .folder import (
     CHECKPOINT,
     CONFIG,
@@ -25,7 +26,7 @@ from .folder import (
     partial_files,
     read_json,
 )
-from .request import Request
+from .request import conflicts, write_request
 
 _LOCK = ".lock"
 _SETUP_FILES = {REQUEST, RECIPE, INVENTORY}
@@ -48,7 +49,7 @@ def claiming(
     Without `out`, that is the first free name under runs/; an unfinished one counts only with `carries_on`.
     """
     with ExitStack() as held:
-        for folder in _default_folders(name, data) if out is None else [Path(out).expanduser()]:
+        for folder in free_names(Path("runs", name), data, "runs") if out is None else [Path(out).expanduser()]:
             refuse_writing_into(data, folder)
             if out is None and _contents(folder) and (not carries_on or (folder / STUDY).exists()):
                 continue
@@ -110,14 +111,14 @@ def _claiming(folder: Path, request: Request) -> Iterator[None]:
         with holding(folder):
             _refuse_if_used(folder)
             if not is_unfinished(folder):
-                request.write(folder)
-            elif conflicts := request.conflicts(folder):
+                write_request(folder, request)
+            elif reasons := conflicts(request, folder):
                 raise Taken(
-                    f"{folder} holds other unfinished work, and is never overwritten: {'; '.join(conflicts)}. "
+                    f"{folder} holds other unfinished work, and is never overwritten: {'; '.join(reasons)}. "
                     f"Carry it on with `trickbag resume {folder}`, choose another --out, or delete it."
                 )
             elif request.study:
-                request.write(folder)
+                write_request(folder, request)
             with _giving_up_on_failure(folder):
                 yield
     finally:
@@ -165,7 +166,8 @@ def _is_readable(path: Path, key: str) -> bool:
     return False
 
 
-def _default_folders(name: str, data: Sequence[Path]) -> Iterator[Path]:
-    around = _folder_around(data, Path("runs", name))
-    runs = around.parent / "runs" if around else Path("runs")
-    return (runs / numbered(name, number) for number in count(1))
+def free_names(path: Path, data: Sequence[Path], beside_the_data: str = "") -> Iterator[Path]:
+    """`path` and its numbered successors. If it lies in the data, they lie beside that instead."""
+    around = _folder_around(data, path)
+    parent = around.parent / beside_the_data if around else path.parent
+    return (parent / numbered(path.name, number) for number in count(1))

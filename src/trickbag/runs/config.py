@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..models.factory import timm_arguments, timm_name
-from ..models.head import Head
 from ..models.spec import ModelSpec
 from .claim import is_unfinished
 from .folder import CONFIG, STUDY, WEIGHTS, reading, replacing, write_json
@@ -88,6 +87,5 @@ def tensor_checksum(tensors: dict[str, Tensor], text: str = "") -> str:
 
 
 def _parse(ours: dict[str, Any], source: Path) -> tuple[ModelSpec, Metadata]:
-    metadata = Metadata.from_json(ours, str(source))
-    head = ours["network"].get("head")
-    return ModelSpec(**ours["network"] | {"head": head and Head.from_json(head)}), metadata
+    metadata = Metadata.from_json(ours, str(source))  # First, as it checks the format's version.
+    return ModelSpec(**ours["network"]), metadata

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..data.annotations import Legend
+from ..data.annotations.legend import Legend
 from ..data.index import Index
 from ..data.options import DataOptions
 from ..data.preprocess import Preprocess
 from ..formats import VERSION, check_version
+from ..tasks import DEFAULT_TASK
 
 _FINGERPRINT_BYTES = 5
 
@@ -22,14 +23,16 @@ class Metadata:
     classes: list[str]
     preprocess: Preprocess
     temperature: float = 1.0
-    task: str = "classify"
+    task: str = DEFAULT_TASK
     legend: Legend | None = None  # How the training masks painted each class.
     masks: str | None = None  # These two are the options that the training data was read with.
     ignore: tuple[str, ...] = ()
 
     @property
     def data_options(self) -> DataOptions:
-        return DataOptions(self.task, self.masks, ignore=self.ignore, of_a_model=True)
+        return DataOptions(
+            self.task, self.masks, ignore=self.ignore, inherited=frozenset(filter(None, (self.masks, *self.ignore)))
+        )
 
     def to_json(self) -> dict[str, Any]:
         fields = {"classes": self.classes, **asdict(self.preprocess), "temperature": self.temperature}
@@ -45,7 +48,7 @@ class Metadata:
         legend = Legend(tuple(map(tuple, stored["legend"]))) if "legend" in stored else None
         reading = stored.get("masks"), tuple(stored.get("ignore", ()))
         return cls(
-            stored["classes"], preprocess, stored["temperature"], stored.get("task", "classify"), legend, *reading
+            stored["classes"], preprocess, stored["temperature"], stored.get("task", DEFAULT_TASK), legend, *reading
         )
 
 
@@ -102,7 +105,7 @@ def fingerprint(digest: bytes) -> bytes:
 def data_identity(index: Index) -> str:
     """A hash of `ascii(sorted(relative paths))`, without making that text."""
     identity = hashlib.blake2b(b"[", digest_size=8)
-    for place, name in enumerate(sorted(map(index.relative, index.samples))):
+    for place, name in enumerate(sorted([*map(index.relative, index.samples), *map(index.relative, index.excluded)])):
         identity.update(b", %a" % name if place else b"%a" % name)
     identity.update(b"]")
     return identity.hexdigest()

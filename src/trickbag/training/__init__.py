@@ -1,1 +1,1 @@
-"""The one loop, and the run around it."""
+"""`run.py` shows a whole run from top to bottom, and the other files are its stages."""

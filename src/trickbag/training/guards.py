@@ -9,7 +9,7 @@ from torch import nn
 
 from ..errors import TrainingDiverged
 from ..models.structure import batch_norms
-from ..tasks.compiled import EAGER_STEPS
+from .task import EAGER_STEPS
 
 _WINDOW = 20
 _HEALTHY_STEPS = 3

@@ -18,7 +18,7 @@ _MAX_CURVE_POINTS = 200
 class History:
     def __init__(self, lr: float) -> None:
         self.rows: list[dict[str, Any]] = []
-        self.watch = DivergenceMonitor(lr)
+        self.monitor = DivergenceMonitor(lr)
         self.started = time.monotonic()
         self._unread: list[tuple[Tensor, float]] = []
         self._losses: list[float] = []  # Of the present epoch.
@@ -27,7 +27,7 @@ class History:
 
     @property
     def summary(self) -> str:
-        return f"loss {fmean(self.watch.recent):.3f}" if self.watch.recent else ""
+        return f"loss {fmean(self.monitor.recent):.3f}" if self.monitor.recent else ""
 
     def record(self, loss: Tensor, lr: float) -> None:
         self._unread.append((loss, lr))
@@ -40,7 +40,7 @@ class History:
         self.rows.append(
             {
                 "epoch": round(epoch, 3),
-                "step": self.watch.steps,
+                "step": self.monitor.steps,
                 "lr": lr,
                 "loss": fmean(finite) if finite else math.nan,
                 "score": score,
@@ -52,7 +52,7 @@ class History:
         self._losses = []
 
     def looks_healthy(self) -> bool:
-        return self.watch.accepts([loss.item() for loss, _ in self._unread])
+        return self.monitor.accepts([loss.item() for loss, _ in self._unread])
 
     def table(self, score_name: str, last_score: float) -> list[dict[str, Any]]:
         rows = [*self.rows[:-1], self.rows[-1] | {"score": last_score}]
@@ -73,15 +73,15 @@ class History:
             "unread": [(loss.item(), lr) for loss, lr in self._unread],
             "losses": self._losses,
             "stretches": (self._stretches, self._stretch_steps),
-            "watch": (self.watch.steps, self.watch.first, list(self.watch.recent)),
+            "watch": (self.monitor.steps, self.monitor.first, list(self.monitor.recent)),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.rows, self._losses = state["rows"], state["losses"]
         self.started -= state["seconds"]
         self._stretches, self._stretch_steps = state["stretches"]
-        self.watch.steps, self.watch.first, recent = state["watch"]
-        self.watch.recent.extend(recent)
+        self.monitor.steps, self.monitor.first, recent = state["watch"]
+        self.monitor.recent.extend(recent)
         for loss, lr in state["unread"]:
             self._add(loss, lr)
 
@@ -93,7 +93,7 @@ class History:
 
     def _add(self, loss: float, lr: float) -> None:
         self._losses.append(loss)
-        self.watch.record(loss)
+        self.monitor.record(loss)
         if not math.isfinite(loss):
             return
         stretches = self._stretches

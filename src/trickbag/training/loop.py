@@ -1,11 +1,11 @@
 """The training loop."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,31 +15,15 @@ from .. import tricks
 from ..console import note, progress
 from ..distributed import World
 from ..errors import is_out_of_memory
-from ..hardware import Hardware
-from ..models.kernels import workarounds
+from ..models.kernels import fast_kernels
 from ..randomness import torch_seed
 from ..recipe import Recipe
-from .checkpoint import State
+from .checkpoint import Checkpoint, Checkpointer
 from .guards import BatchNormGuard
 from .history import History
 from .optimizers import load_optimizers, make_optimizers, make_scaler, optimizer_tensors, update_loss_scale
-from .pace import Span, warmup_length
-
-
-class Task(Protocol):
-    """What the loop needs from a task. `rows` are places in the step's global batch, for which all draws are made."""
-
-    model: nn.Module
-    auxiliary: tricks.AuxiliaryHead  # Layers that are trained beside the model, and not saved with it.
-    image_count: int
-
-    def enter_training_mode(self) -> None: ...
-
-    def batch(self, step: int, progress: float, rows: slice) -> tuple[Tensor, ...]:
-        """Tensors with one row for each of these images."""
-
-    def loss(self, batch: tuple[Tensor, ...], step: int, rows: slice) -> Tensor:
-        """The mean over these images."""
+from .pace import Span, TimedPace, warmup_length
+from .task import Task
 
 
 class _Loss(nn.Module):
@@ -51,19 +35,21 @@ class _Loss(nn.Module):
 
 
 class Trainer:
-    """Trains `task.model` in place, from the start or from a checkpoint's state."""
+    """The optimisers' state, and the step that trains `task.model` in place."""
 
-    def __init__(self, task: Task, recipe: Recipe, hardware: Hardware, saved: State | None = None) -> None:
-        self.task, self.recipe, self.hardware, self.world = task, recipe, hardware, hardware.world
-        task.enter_training_mode()
-        self.optimizers = make_optimizers(task.model, recipe, task.auxiliary)
-        self.scaler = make_scaler(recipe, hardware.device)
-        self.average = tricks.WeightAverage(task.model) if recipe.ema else None
+    def __init__(self, task: Task, recipe: Recipe, checkpointer: Checkpointer, timed: TimedPace | None = None) -> None:
+        self.task, self.recipe, self.checkpointer, self.timed = task, recipe, checkpointer, timed
+        self.hardware, self.world = task.hardware, task.hardware.world
+        task.train_mode()
+        self.optimizers = make_optimizers(task.model, recipe, task.backbone, task.auxiliary)
+        self.scaler = make_scaler(recipe, self.hardware.device)
+        self.ema = tricks.WeightAverage(task.model) if recipe.ema else None
         self.history = History(recipe.lr)
         self.step, self.lr = 0, 0.0
-        if saved:
-            self._restore(saved)
-        self.statistics = BatchNormGuard(task.model, fresh=not recipe.pretrained)
+        if checkpointer.saved:
+            self._restore(checkpointer.saved)
+        self.first_step = self.step
+        self.batch_norm = BatchNormGuard(task.model, fresh=not recipe.pretrained)
         self.loss: Any = DistributedDataParallel(_Loss(task)) if self.world.size > 1 else task.loss
         # Batch norm needs two images. A rank that a tiny batch leaves without them repeats another's, at no weight.
         working = min(self.world.size, recipe.batch_size // 2)
@@ -74,17 +60,19 @@ class Trainer:
     def epoch(self) -> float:
         return self.step * self.recipe.batch_size / self.task.image_count
 
-    def steps(self, pace: Iterable[Span], validate: Callable[[], float]) -> Iterator[None]:
+    def steps(self, pace: Iterable[Span]) -> Generator[None, None, None]:
         """Take the pace's steps, pausing after each where a checkpoint can be made."""
         recipe, model = self.recipe, self.task.model
         warmup = warmup_length(recipe, self.task.image_count)
-        faster = tricks.winograd(model) if recipe.winograd else nullcontext()
-        with faster, workarounds(model), self.task.auxiliary.attached(model), progress("Training") as update:
+        with fast_kernels(model, recipe.winograd), self.task.auxiliary.attached(model), progress("Training") as update:
             for start, end in pace:
                 if int(self.epoch) > len(self.history.rows):
                     is_due = recipe.validate_every and int(self.epoch) % recipe.validate_every == 0
                     with self.final_weights() if is_due else nullcontext():
-                        self.history.end_epoch(self.epoch, self.lr, validate() if is_due else None)
+                        score = (
+                            self.task.score(self.task.data.val).metrics[self.task.outputs.metric] if is_due else None
+                        )
+                    self.history.end_epoch(self.epoch, self.lr, score)
                 self.lr = tricks.learning_rate(
                     start, end, peak=recipe.lr, warmup_length=warmup, schedule=recipe.schedule
                 )
@@ -101,16 +89,16 @@ class Trainer:
             self.scaler.step(optimizer)
             optimizer.zero_grad()
         loss = update_loss_scale(self.scaler, loss)
-        self.statistics.undo_if_not_finite()
-        if self.average:
-            self.average.update()
+        self.batch_norm.undo_if_not_finite()
+        if self.ema:
+            self.ema.update()
         self.world.all_reduce(loss)
         return loss
 
     def _gradients(self, done: float) -> Tensor:
         rank = f" {self.world.rank}" if self.world.rank else ""
         torch.manual_seed(torch_seed(self.recipe.seed, "network" + rank, self.step))
-        self.statistics.forget_initial_values(self.step)
+        self.batch_norm.forget_initial_values(self.step)
         batch = self.task.batch(self.step, done, self.rows)
         count, parts, first = len(batch[0]), self.recipe.accumulate, self.rows.start
         total = torch.zeros((), device=self.hardware.device)
@@ -137,13 +125,13 @@ class Trainer:
             self.recipe = replace(self.recipe, accumulate=parts)
             for optimizer in self.optimizers:
                 optimizer.zero_grad()
-            self.statistics.undo()
+            self.batch_norm.undo()
 
     @contextmanager
     def final_weights(self, keep: bool = False) -> Iterator[None]:
         """Within the block the model is as if the run ended here. With `keep`, it stays so unless the block fails."""
-        if self.average:
-            self.average.apply()
+        if self.ema:
+            self.ema.apply()
         self.world.broadcast(self.task.model.buffers())
         try:
             yield
@@ -152,36 +140,48 @@ class Trainer:
             raise
         finally:
             if not keep:
-                self.task.enter_training_mode()
-                if self.average:
-                    self.average.apply()
+                self.task.train_mode()
+                if self.ema:
+                    self.ema.apply()
 
     def whole_history(self) -> History:
-        """With a row for the last epoch. It refuses a run that has diverged."""
+        """With a row for the last epoch."""
         history = copy.deepcopy(self.history)
         history.end_epoch(self.epoch, self.lr, None)
-        history.watch.check()
         return history
 
-    def state(self, **facts: Any) -> State | None:
-        """All that the next step depends on; random draws are functions of the step. None if it has gone bad."""
+    def recipe_as_run(self) -> Recipe:
+        """The recipe that repeats these steps without a clock."""
+        return (
+            replace(self.timed.as_run(self.task.image_count), accumulate=self.recipe.accumulate)
+            if self.timed
+            else self.recipe
+        )
+
+    def save(self) -> None:
+        """All that the next step depends on; random draws are functions of the step. Nothing if training looks bad."""
         if not self.history.looks_healthy():
-            return None
+            return
         tensors = {f"model/{name}": tensor for name, tensor in self.task.model.state_dict().items()}
         tensors |= {f"auxiliary/{name}": tensor for name, tensor in self.task.auxiliary.state_dict().items()}
         tensors |= {f"optimizer/{name}": tensor for name, tensor in optimizer_tensors(self.optimizers)}
-        tensors |= {f"average/{n}": tensor for n, tensor in enumerate(self.average.averages if self.average else ())}
-        own = {"step": self.step, "lr": self.lr, "scaler": self.scaler.state_dict(), "history": self.history.state()}
-        return State(tensors, facts | own)
+        tensors |= {f"average/{n}": tensor for n, tensor in enumerate(self.ema.averages if self.ema else ())}
+        facts = {"step": self.step, "lr": self.lr, "scaler": self.scaler.state_dict(), "history": self.history.state()}
+        facts |= {
+            "recipe": vars(self.recipe),
+            "spec": vars(self.task.run.spec),
+            "pace": self.timed and self.timed.counts_up_to(self.step),
+        }
+        self.checkpointer.save(tensors, facts)
 
-    def _restore(self, saved: State) -> None:
+    def _restore(self, saved: Checkpoint) -> None:
         self.step, self.lr = saved.facts["step"], saved.facts["lr"]
         self.task.model.load_state_dict(saved.under("model/"))
         self.task.auxiliary.load_state_dict(saved.under("auxiliary/"))
         load_optimizers(self.optimizers, saved.under("optimizer/"))
         self.scaler.load_state_dict(saved.facts["scaler"])
         self.history.restore(saved.facts["history"])
-        if self.average:
-            self.average.updates = self.step
-            for number, average in enumerate(self.average.averages):
+        if self.ema:
+            self.ema.updates = self.step
+            for number, average in enumerate(self.ema.averages):
                 average.copy_(saved.tensors[f"average/{number}"])

@@ -14,12 +14,18 @@ from ..recipe import Recipe
 _MIN_LOSS_SCALE = 1.0
 
 
-def make_optimizers(model: nn.Module, recipe: Recipe, auxiliary: nn.Module | None = None) -> list[Optimizer]:
+def make_optimizers(
+    model: nn.Module, recipe: Recipe, backbone: nn.Module | None = None, auxiliary: nn.Module | None = None
+) -> list[Optimizer]:
     """Every trained parameter is in exactly one group. A group's `rate` is its multiple of the recipe's.
 
     An `auxiliary` head is trained as the model's own head is.
     """
-    optimizers = _of_the_model(model, recipe)
+    optimizers = (
+        _backbone_and_head(model, recipe, set(backbone.parameters()))
+        if backbone
+        else _optimizers(model, recipe, set(model.parameters()))
+    )
     if auxiliary:
         for_a_head = replace(recipe, optimizer="adamw") if recipe.optimizer == "muon" else recipe
         optimizers += _at_the_heads_rate(_optimizers(auxiliary, for_a_head, set(auxiliary.parameters())), recipe)
@@ -33,10 +39,7 @@ def _at_the_heads_rate(optimizers: list[Optimizer], recipe: Recipe) -> list[Opti
     return optimizers
 
 
-def _of_the_model(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
-    if recipe.task == "classify":
-        return _optimizers(model, recipe, set(model.parameters()))
-    body = set(model.get_submodule("backbone.body").parameters())
+def _backbone_and_head(model: nn.Module, recipe: Recipe, body: set[nn.Parameter]) -> list[Optimizer]:
     # Muon teaches new layers fastest, but on pretrained ones it costs more than it gains.
     gentle = replace(recipe, optimizer="adamw") if recipe.optimizer == "muon" and recipe.pretrained else recipe
     of_the_head = _at_the_heads_rate(_optimizers(model, recipe, set(model.parameters()) - body), recipe)

@@ -42,16 +42,16 @@ class TimedPace:
         self,
         recipe: Recipe,
         deadline: float,
-        most_steps: int,
+        max_steps: int,
         taken: list[int] | None = None,
         world: World = SINGLE_PROCESS,
     ) -> None:
-        self.recipe, self.deadline, self.most_steps, self.world = recipe, deadline, most_steps, world
+        self.recipe, self.deadline, self.max_steps, self.world = recipe, deadline, max_steps, world
         self.counts = taken or [0] * PHASES
 
     @property
     def ended_early(self) -> bool:
-        return sum(self.counts) == self.most_steps
+        return sum(self.counts) == self.max_steps
 
     @property
     def was_cut_short(self) -> bool:
@@ -73,7 +73,7 @@ class TimedPace:
         behind = phase_ends[phase - 1] if phase else 0  # A resumed run spreads the rest over the time that is left.
         begun = last = time.monotonic()
         recent: deque[float] = deque(maxlen=5)
-        for step in range(first_step, self.most_steps):
+        for step in range(first_step, self.max_steps):
             now = time.monotonic()
             if step == first_step + 1:  # The first step also pays for setting up, and says nothing about the others.
                 begun = now
@@ -85,7 +85,7 @@ class TimedPace:
             is_last = now + 2 * step_seconds > self.deadline
             share = (now + step_seconds * (1 if is_last else 0.5) - begun) / max(self.deadline - begun, 1e-9)
             by_clock = bisect(phase_ends, behind + share * (phase_ends[-1] - behind))
-            phase = min(PHASES - 1, max(phase, by_clock, step * PHASES // self.most_steps))
+            phase = min(PHASES - 1, max(phase, by_clock, step * PHASES // self.max_steps))
             yield phase
 
     def counts_up_to(self, steps: int) -> list[int]:

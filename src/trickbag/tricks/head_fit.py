@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+HEAD_FIT_IMAGES = 2048  # About as many as it repays.
+
 
 def fit_head(
     features: Tensor, targets: Tensor, weights: Tensor | None = None, ridge: float = 30.0

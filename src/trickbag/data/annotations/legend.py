@@ -10,7 +10,7 @@ from typing import Any
 from ..folder_names import split_of_folder
 from ..index import loosely, nfc
 from ..scan import Folder
-from ..sheet import read_sheet
+from ..tables.sheet import read_sheet
 from .files import reading
 
 IGNORED = 255  # The class number of pixels that are neither trained on nor scored.

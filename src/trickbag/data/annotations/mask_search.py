@@ -47,7 +47,11 @@ def image_names(mask: str) -> list[str]:
 def within_the_data(tree: Folder, choice: str) -> str:
     """--masks may be a path from anywhere. It is stored without the folders above the data."""
     path, root = Path(choice).expanduser().resolve(), tree.path.resolve()
-    return path.relative_to(root).as_posix() if path.is_dir() and path.is_relative_to(root) else choice
+    return (
+        path.relative_to(root).as_posix()
+        if (path.is_dir() or Path(choice).expanduser().is_absolute()) and path.is_relative_to(root)
+        else choice
+    )
 
 
 def chosen_masks(tree: Folder, choice: str) -> list[str]:

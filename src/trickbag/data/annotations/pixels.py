@@ -54,7 +54,7 @@ def read_mask(path: str, orientation: int = 1) -> Mask:
 
 def class_map(sample: Masked, legend: Legend, classes: Sequence[str]) -> np.ndarray:
     """Each pixel's place in `classes`, or IGNORED, at the mask's own size."""
-    mask, meanings = read_mask(sample.source, sample.orientation), dict(legend.meanings)
+    mask, meanings = read_mask(sample.annotation, sample.orientation), dict(legend.meanings)
     places: dict[str | None, int] = {name: place for place, name in enumerate(classes)}
     codes = sorted(mask.tones)
     names = [meanings.get(mask.tones[code].value(legend)) for code in codes]  # type: ignore[arg-type]

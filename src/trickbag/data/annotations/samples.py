@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..index import Index, Sample
-from .legend import Legend
+from ..index import Sample
 
 
 class Box(NamedTuple):
@@ -16,7 +15,7 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Annotated(Sample):
-    source: str  # The annotation file, or the mask.
+    annotation: str  # The annotation file, or the mask.
     shape: tuple[int, int]  # Of the upright image; (1, 1) if it is unreadable.
     present: tuple[str, ...]
     content: bytes  # It changes when the labels do.
@@ -49,9 +48,3 @@ class Boxed(Annotated):
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Masked(Annotated):
     orientation: int  # The image's EXIF orientation if the mask was drawn on its stored pixels, else 1.
-
-
-@dataclass(frozen=True, kw_only=True)
-class AnnotatedIndex(Index):
-    legend: Legend | None = None  # Of masks.
-    masks: str | None = None  # What --masks chose, as it is stored.

@@ -40,7 +40,7 @@ def nearest_tones(counts: Counter[Value], thin: set[Value]) -> dict[Value, Value
     if any(max(distance(value, dark), distance(value, light)) > 1.25 * distance(dark, light) for value in between):
         return {}
     # Small numbers alone are classes, and so is one tone in between, such as a trimap's outline.
-    if not (near_light or len(between) > 1) or not thin.issuperset(set(others) - set(near_light)):
+    if not (near_light or len(between) > 1) or not thin.issuperset(others):
         return {}
     return {
         value: min((dark, light), key=lambda main: np.square(points[value] - points[main]).sum()) for value in others

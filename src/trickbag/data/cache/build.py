@@ -16,7 +16,7 @@ from ...console import note, progress
 from ...deadline import Deadline
 from ..decode import Inaccessible, upright_size
 from ..digests import Digests
-from ..index import evenly_spaced
+from ..index import Location, evenly_spaced
 from ..preprocess import Picture, Preprocess
 from .catalog import BYTES_PER_IMAGE, Catalog
 from .entries import BUILD_LOCK, CATALOG, PIXELS, Lease, entry_for
@@ -27,7 +27,7 @@ _HEADERS_READ = 100
 
 
 def cached(
-    paths: Sequence[str],
+    paths: Sequence[Location],
     preprocess: Preprocess,
     zoom: float | None,
     title: str,
@@ -75,11 +75,11 @@ def _turn_to_build(entry: Path, deadline: Deadline | None) -> Iterator[None]:
         lock.release()
 
 
-def _has_recovered(inaccessible: list[str], preprocess: Preprocess) -> bool:
+def _has_recovered(inaccessible: list[Location], preprocess: Preprocess) -> bool:
     return any(not isinstance(picture, Inaccessible) for picture in preprocess.read(inaccessible))
 
 
-def _expected_bytes(paths: Sequence[str], preprocess: Preprocess, zoom: float | None) -> int:
+def _expected_bytes(paths: Sequence[Location], preprocess: Preprocess, zoom: float | None) -> int:
     if zoom is None:
         return len(paths) * 3 * math.prod(preprocess.size)
     originals = filter(None, map(upright_size, evenly_spaced(paths, _HEADERS_READ)))
@@ -88,7 +88,7 @@ def _expected_bytes(paths: Sequence[str], preprocess: Preprocess, zoom: float | 
 
 
 def _decode(
-    paths: Sequence[str],
+    paths: Sequence[Location],
     preprocess: Preprocess,
     zoom: float | None,
     writer: CacheWriter,

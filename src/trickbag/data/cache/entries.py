@@ -21,6 +21,7 @@ from platformdirs import user_cache_path
 from rich.filesize import decimal as in_units
 
 from ...errors import InputError
+from ..index import Location
 
 PIXELS, GROWING_PIXELS, CATALOG, BUILD_LOCK = "pixels", "pixels.partial", "catalog.npz", "build.lock"
 LIMIT = "TRICKBAG_CACHE_LIMIT"
@@ -65,10 +66,13 @@ def entries_folder() -> Path:
     return cache_folder() / "images"
 
 
-def entry_for(paths: Sequence[str], *settings: object) -> Path:
+def entry_for(paths: Sequence[Location], *settings: object) -> Path:
     """The entry of these files as they are now."""
     key = hashlib.blake2b(repr((_LAYOUT, PIL.__version__, *settings)).encode(), digest_size=16)
     for path in paths:
+        if not isinstance(path, str):
+            key.update(ascii((str(path), path.version())).encode())
+            continue
         try:
             status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files is slow)
             identity = status.st_size, status.st_mtime_ns, status.st_ctime_ns

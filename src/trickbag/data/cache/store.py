@@ -17,6 +17,7 @@ from ...errors import InputError
 from ..decode import Inaccessible, Unreadable
 from ..deep import Levels
 from ..digests import Digests
+from ..index import Location
 from ..preprocess import Picture, Preprocess
 from .catalog import Catalog
 
@@ -73,7 +74,7 @@ class MappedPixels:
 
 
 class Stream:
-    def __init__(self, paths: Sequence[str], preprocess: Preprocess, zoom: float | None, catalog: Catalog) -> None:
+    def __init__(self, paths: Sequence[Location], preprocess: Preprocess, zoom: float | None, catalog: Catalog) -> None:
         self.paths, self.preprocess, self.zoom, self.catalog = paths, preprocess, zoom, catalog
         self._background = ThreadPoolExecutor(1)
         self._ahead: tuple[np.ndarray, Future[list[np.ndarray]]] | None = None

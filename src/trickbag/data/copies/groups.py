@@ -65,7 +65,7 @@ def _leaders(samples: Sequence[Sample], thumbnails: np.ndarray, rows: np.ndarray
     while len(rows) > 1:
         pairs = _plausible(samples, candidate_pairs(thumbnails, rows))
         neighbours = defaultdict(set)
-        for first, second, _ in pairs[matches(lambda row: samples[row].path, pairs)].tolist():
+        for first, second, _ in pairs[matches(lambda row: samples[row].image, pairs)].tolist():
             neighbours[first].add(second)
             neighbours[second].add(first)
         free, remaining = set(neighbours), []

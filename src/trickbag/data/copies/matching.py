@@ -15,6 +15,7 @@ from PIL import Image
 
 from ...console import progress
 from ..decode import Unreadable, decode
+from ..index import Location
 from ..threads import map_in_threads
 
 _SIDE, _FINE_SIDE, _TINT_SIDE = 32, 128, 4
@@ -55,9 +56,9 @@ class _Reduced(NamedTuple):
     compression_noise: float  # The variance that it would add to a pixel, were the image reduced to one.
 
 
-def matches(path_of: Callable[[int], str], pairs: np.ndarray) -> np.ndarray:
+def matches(image_of: Callable[[int], Location], pairs: np.ndarray) -> np.ndarray:
     """A verdict for each row of (first, second, whether one is mirrored)."""
-    read = lru_cache(_FILES_KEPT)(lambda row: _reduced(path_of(row)))
+    read = lru_cache(_FILES_KEPT)(lambda row: _reduced(image_of(row)))
 
     def judge(part: np.ndarray) -> np.ndarray:
         return _judge(
@@ -73,9 +74,9 @@ def matches(path_of: Callable[[int], str], pairs: np.ndarray) -> np.ndarray:
     return np.concatenate(verdicts)
 
 
-def _reduced(path: str) -> _Reduced:
+def _reduced(location: Location) -> _Reduced:
     try:
-        decoded = decode(path, at_least=2 * _FINE_SIDE)
+        decoded = decode(location, at_least=2 * _FINE_SIDE)
     except Unreadable:  # It could be read a moment ago. Black matches nothing.
         decoded = decode(Image.new("L", (1, 1)))
     image = decoded.image
@@ -141,7 +142,9 @@ def _agree_finely(one: _Reduced, other: _Reduced, warp: np.ndarray, is_still: bo
     window, response = _spectral_weights(ours.shape[1])
     spectra = np.fft.rfft2(np.concatenate([ours, theirs]) * window) / len(window)
     expected = noise * response + _RESAMPLING_ERROR * (np.abs(spectra) ** 2).sum(0) + 1e-9
-    excess = (np.abs(spectra[0] - spectra[1]) ** 2 / expected)[response > 0.1].mean()
+    # A copy may have gained noise or lost detail. In two pictures, each has something that the other lacks.
+    own = np.abs(spectra) ** 2 - (spectra[0] * spectra[1].conj()).real
+    excess = 2 * (own / expected)[:, response > 0.1].mean(1).min()
     return excess < _MAX_EXCESS * max(1, 96 / side) ** 0.4  # Tiny images lose more in resampling.
 
 

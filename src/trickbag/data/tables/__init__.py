@@ -1,0 +1,1 @@
+"""CSV files: their cells, what their columns mean, and the files that they name."""

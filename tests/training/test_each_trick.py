@@ -22,7 +22,7 @@ NOT_TRICKS = {
     "momentum",
 }
 NOT_TRICKS |= {"weight_decay", "seed", "temperature", "crop_area", "device", "validate_every", "time", "pace"}
-NOT_TRICKS |= {"task", "backbone", "head_width", "head_lr", "output_stride"}  # See tests/transfer.
+NOT_TRICKS |= {"task", "backbone", "head_width", "head_lr", "output_stride"}  # See tests/tasks/dense.
 NOT_TRICKS |= {"masks", "group_column", "ignore"}
 SMALLER = {1024: 8, 256: 4}  # LabelBatches that this data can fill.
 

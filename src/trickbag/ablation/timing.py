@@ -12,7 +12,7 @@ from ..training.loop import Trainer
 from ..training.setup import FeatureMemo
 from ..training.task import Task
 from ..tricks.head_fit import HEAD_FIT_IMAGES
-from ..tricks.progressive import progressive_costs
+from ..tricks.schedules import progressive_costs
 
 FORWARD_SHARE = 1 / 3  # Of a step.
 # Recipes that differ only in these take as long for an epoch.

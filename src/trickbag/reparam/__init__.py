@@ -1,7 +1,7 @@
 """Train with branches, ship without them: `expand` adds linear branches and `fuse` merges them."""
 
 from .blocks import ACNetBlock, QARepVGGBlock, RepVGGBlock
-from .errors import ReparamError
+from .common import ReparamError
 from .expansion import STYLES, expand
 from .fusion import FusionReport, fuse, fuse_with_report
 

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from .blocks import ACNetBlock, Branch, BranchBlock, QARepVGGBlock, RepVGGBlock
-from .copying import copy_of
+from .common import ReparamError, copy_of
 from .eligibility import Norm, eligible_convs
-from .errors import ReparamError
 
 _BLOCKS: dict[str, type[BranchBlock]] = {
     "acnet": ACNetBlock,

@@ -11,7 +11,7 @@ from statistics import median_low
 from ..distributed import SINGLE_PROCESS, World
 from ..recipe import Recipe
 from ..recipe.kinds import PHASES
-from ..tricks.progressive import progressive_costs
+from ..tricks.schedules import progressive_costs
 
 Span = tuple[float, float]
 

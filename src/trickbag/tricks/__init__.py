@@ -7,30 +7,29 @@ without one they follow `torch.manual_seed`.
 from timm.layers import drop_path as stochastic_depth
 from timm.optim import Lars
 
+from .augmentation import (
+    alternating_flips,
+    color_jitter,
+    flip,
+    pca_noise,
+    random_erasing,
+    random_flips,
+    trivial_augment,
+)
 from .auxiliary_head import AuxiliaryHead
-from .balance import balanced_weights
-from .color import color_jitter, pca_noise
 from .crop import crop_boxes, random_resized_crop, resample, shift_boxes
-from .distillation import distillation_loss
-from .dropout import dropout
 from .ema import WeightAverage, ema_decay, ema_update
-from .erasing import random_erasing
-from .flip import alternating_flips, flip, random_flips
 from .freeze import freeze, split_after
 from .head_fit import fit_head
-from .initialization import he_init, xavier_init
+from .initialization import he_init, whiten, xavier_init, zero_gamma
+from .losses import balanced_weights, distillation_loss, smooth_labels
 from .mixing import cutmix, mixup
 from .muon import Muon, orthogonalize
-from .progressive import progressive_size
-from .schedules import cosine_decay, learning_rate, linear_scaling, step_decay, warmup
+from .regularization import dropout, no_bias_decay
+from .schedules import cosine_decay, learning_rate, linear_scaling, progressive_size, step_decay, warmup
 from .shake import ShakeShake, shake_shake
-from .smoothing import smooth_labels
-from .trivial_augment import trivial_augment
-from .weight_decay import no_bias_decay
-from .whitening import whiten
 from .winograd import winograd, winograd_share
 from .winograd_conv import winograd_conv2d
-from .zero_gamma import zero_gamma
 
 __all__ = [
     "AuxiliaryHead",

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
-from ..copying import copy_of
-from ..errors import ReparamError
+from ..common import ReparamError, copy_of
 from .affine import is_norm
 from .assembly import assemble
 from .collapsing import collapse, fold_into_readers

@@ -20,7 +20,7 @@ from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..errors import ReparamError
+from ..common import ReparamError
 from .axes import fixed_axes, from_end
 from .nodes import Facts, add_check, erase_unused, facts, is_constant, op_name, set_facts
 from .traced_numbers import TracedNumber, plain, traced_number

@@ -22,7 +22,7 @@ from ...planning.survey import Survey
 from ...recipe import Draft
 from ...recipe.options import spell
 from ...tricks.muon import orthogonalizing_work
-from ...tricks.progressive import progressive_costs
+from ...tricks.schedules import progressive_costs
 from .teacher import teacher_columns
 
 _PRETRAINED = "convnext_tiny.in12k_ft_in1k"

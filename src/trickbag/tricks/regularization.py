@@ -1,8 +1,16 @@
-"""Weight decay on kernels alone."""
+"""Dropout, and weight decay that spares biases."""
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+
+from ._random import Rng, generator, like
+
+
+def dropout(features: Tensor, p: float, *, rng: Rng = None) -> Tensor:
+    """Zero each value with probability `p` and scale the rest by 1 / (1 - p). Call it in training only."""
+    kept = generator(rng).random(tuple(features.shape)) >= p
+    return features * like(kept, features) / (1 - p)
 
 
 def no_bias_decay(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:

@@ -16,7 +16,7 @@ from trickbag.formats import VERSION
 def stored(request, tmp_path, monkeypatch):
     for module, reader in ((pickle, "load"), (pickle, "loads"), (torch, "load")):
         monkeypatch.setattr(module, reader, lambda *_, **__: pytest.fail("Something was unpickled."))
-    return shutil.copytree(Path(__file__).with_name("stored") / str(request.param), tmp_path / "stored")
+    return shutil.copytree(Path(__file__).parents[1] / "stored" / str(request.param), tmp_path / "stored")
 
 
 def test_a_finished_run_opens_whole_and_gives_the_answers_that_it_gave(stored):

@@ -65,7 +65,7 @@ def test_a_mistyped_run_gets_a_suggestion(shell, trained):
 
 
 def test_a_mistyped_unfinished_run_gets_a_suggestion(shell):
-    stored = Path(__file__).parent / "stored/1"
+    stored = Path(__file__).parents[1] / "stored/1"
     assert f"Did you mean {stored / 'unfinished'}?" in shell("resume", stored / "unfinishd")[2]
 
 

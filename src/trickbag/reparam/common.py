@@ -1,10 +1,12 @@
-"""Copy a model, so that the caller's is never changed."""
+"""What expanding and fusing share: their error, and the copy that leaves the caller's model unchanged."""
 
 import copy
 
 from torch import Tensor, nn
 
-from .errors import ReparamError
+
+class ReparamError(ValueError):
+    """A model cannot be expanded or fused. The message says why."""
 
 
 def copy_of(model: nn.Module) -> nn.Module:

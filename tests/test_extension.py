@@ -84,7 +84,7 @@ class Grading(Task):
 
     def batch(self, step, progress, rows):
         chosen, flips = (drawn[rows] for drawn in self.batches.draw(step))
-        whole = np.hstack([np.zeros((len(chosen), 2)), self.batches.shapes[chosen]])
+        whole = self.batches.whole_boxes(chosen)
         grades = torch.tensor(self.batches.labels[chosen], dtype=torch.float32)
         return self.batches.cut(chosen, whole, flips, self.recipe.size), self.batches.upload(grades)
 

@@ -34,13 +34,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that --help and prediction from an ONNX file never wait for PyTorch.
-_HOMES = {
-    "Recipe": "recipe",
-    "Run": "inference.run",
-    "create_model": "models",
-    "expand": "reparam",
-    "fuse": "reparam",
-}
+_HOMES = {"Recipe": "recipe", "Run": "inference.run", "create_model": "models", "expand": "reparam", "fuse": "reparam"}
 
 
 def __getattr__(name: str) -> Any:

@@ -15,8 +15,7 @@ from .audit import check_index
 from .console import note, quiet
 from .data.annotations.legend import Legend
 from .data.dataset import training_classes
-from .data.index import Index
-from .data.options import DataOptions
+from .data.index import DataOptions, Index
 from .data.preprocess import Source
 from .data.readers import DEMO, read_index
 from .data.scan import is_folder

@@ -86,13 +86,8 @@ def progress(title: str, deadline: Deadline | None = None) -> Iterator[Callable[
 
 @contextmanager
 def _bar(title: str) -> Iterator[Callable[[float, str], None]]:
-    columns = (
-        TextColumn(title),
-        BarColumn(),
-        TaskProgressColumn(),
-        TimeRemainingColumn(),
-        TextColumn("left  {task.description}", markup=False),
-    )
+    detail = TextColumn("left  {task.description}", markup=False)
+    columns = TextColumn(title), BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), detail
     with Progress(
         *columns, console=_console, transient=True, refresh_per_second=2, redirect_stdout=False, redirect_stderr=False
     ) as bar:

@@ -21,7 +21,7 @@ from trickbag.planning import measurements
 from trickbag.recipe import read_recipe
 from trickbag.tasks.classification.task import Classification
 from trickbag.training import fit, setup
-from trickbag.training.setup import FeatureMemo
+from trickbag.training.setup import FeatureCache
 
 
 @pytest.fixture(scope="module")
@@ -98,8 +98,8 @@ def test_an_interrupted_study_and_one_given_more_seeds_repeat_no_run(ablate, run
 
 
 def test_runs_share_frozen_features_only_where_they_are_the_same(ablate, data, foreign_weights, tmp_path, monkeypatch):
-    recalled, recall = [], FeatureMemo.recall
-    monkeypatch.setattr(FeatureMemo, "recall", lambda *a: recalled.append(recall(*a)) or recalled[-1])
+    recalled, recall = [], FeatureCache.get
+    monkeypatch.setattr(FeatureCache, "get", lambda *a: recalled.append(recall(*a)) or recalled[-1])
     frozen = {"model": "test_resnet", "weights": foreign_weights, "pretrained": None, "size": 32, "epochs": 2}
     ablate(vary="freeze=3,2", crop=False, flip=False, **frozen)
     assert [found is not None for found in recalled[2:6]] == [False] * 4  # After the two rehearsals.

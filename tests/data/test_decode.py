@@ -285,6 +285,16 @@ def test_small_bright_spots_keep_their_brightness():
     assert decode(sky).levels == (0, 4095)
 
 
+@pytest.mark.parametrize(
+    ("values", "fill", "levels"),
+    [(np.arange(1600, dtype=np.uint16), 65520, (0, 2047)), (np.linspace(0, 1, 1600, dtype=np.float32), -99, (0, 1))],
+)
+def test_a_patch_of_a_fill_value_does_not_set_the_range(file, values, fill, levels):
+    pixels = values.reshape(40, 40).copy()
+    pixels[:2, :2] = fill
+    assert decode(file(pixels, "TIFF")).levels == levels
+
+
 @pytest.mark.parametrize(("peak", "white"), [(255.0, 255), (30.5, 255), (2.5, 255), (0.4, 1), (1.1, 1)])
 def test_a_dark_float_array_stays_dark(peak, white):
     ramp = np.linspace(0, peak, 64).reshape(8, 8)

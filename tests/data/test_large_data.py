@@ -103,7 +103,7 @@ def test_seen_is_stored_as_sorted_five_byte_prefixes():
     assert seen.trained == set(prefixes)
     assert [prefix in seen.trained for prefix in (b"abcde", b"abcdf")] == [True, False]
     assert b"abcde" not in seen.validated
-    assert seen.count_trained([bytes(16), bytes(16), b"z" * 16]) == 2
+    assert seen.trained.count([bytes(16), bytes(16), b"z" * 16]) == 2
 
 
 def test_split_json_is_what_json_dumps_would_write(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ from scenes import check, scene, write
 
 from trickbag import InputError
 from trickbag.data.dataset import prepare
-from trickbag.data.options import DataOptions
+from trickbag.data.index import DataOptions
 from trickbag.data.preprocess import Preprocess
 from trickbag.data.readers import read_index
 
@@ -56,12 +56,15 @@ def straddling(train, val, size=4):
     return {n // size for n in train} & {n // size for n in val}
 
 
+OF_PATIENTS = ["Patient ID (anonymised)", "anon_patient", "Patient Ref", "patientid_anon", "Pat.-Nr.", "ID Patient"]
+
+
 def as_typed(n):
     return ("P{}", "p-{:03}", "P {}", "\uff30{}.0")[n % 4].format(n // 4)
 
 
 @pytest.mark.parametrize(
-    "name", ["subject", "Patient No.", "StudyInstanceUID", "lesion_id", "MRN", "site", "tree_id", "kfold"]
+    "name", ["subject", "Patient No.", "StudyInstanceUID", "lesion_id", "MRN", "site", "tree_id", "kfold", *OF_PATIENTS]
 )
 def test_a_group_is_one_however_it_is_named_and_typed(tmp_path, name):
     assert not straddling(*split(listed(tmp_path, **{name: as_typed})))
@@ -72,6 +75,18 @@ def test_every_column_that_groups_images_counts(tmp_path):
         tmp_path, patient=lambda n: n // 2, video_id=lambda n: f"{n // 4}-{(n + 1) % 4 // 2}", site=lambda n: n % 2
     )
     assert not straddling(*split(table))
+
+
+def test_a_counter_within_each_patient_does_not_join_the_patients(tmp_path):
+    index = read_index(listed(tmp_path, patient=lambda n: n // 4, visit_number=lambda n: n % 4))
+    assert len({sample.group for sample in index.samples}) == 12
+
+
+def test_a_table_beside_class_folders_gives_their_splits(tmp_path):
+    write(tmp_path, {f"{'ab'[n % 2]}/#{n}.png": scene(n, (24, 24)) for n in range(8)})
+    (tmp_path / "info.csv").write_text("file,split\n#0.png,val\n#3.png,val\n#4.png,train\n")
+    train, val = split(tmp_path, val_fraction=None)
+    assert (sorted(train), val) == ([1, 2, 4, 5, 6, 7], [0, 3])
 
 
 def test_missing_values_form_no_group(tmp_path):

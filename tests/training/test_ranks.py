@@ -102,7 +102,7 @@ def test_each_image_is_scored_once_and_one_process_gives_the_logged_score(ranks,
     assert (ranks.seen[name]["images"], ranks.seen[name]["top1"]) == (images, alone["top1"])
 
 
-def test_three_images_shrink_the_batch_and_only_the_leader_says_so(ranks):
+def test_three_images_shrink_the_batch_and_only_rank_0_says_so(ranks):
     assert ranks.open("three images").recipe.batch_size == 3
     assert ranks.notes.count("keeps only 1 of the ranks busy") == 1
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..console import quiet
 from ..errors import InputError, explaining_lack_of_memory
 from ..hardware import find_hardware
-from ..recipe import TRICKS, Recipe, Request
+from ..recipe import TRICKS, Request
 from ..recipe.options import PATHS, parse_options, spell
 from ..runs.folder import weights_digest
 from ..training.setup import DatasetCache, set_up
@@ -18,22 +18,12 @@ from .timing import FREE_OPTIONS, Timing, estimate_time
 
 _MAX_SET_UP = 2.0  # Longer is filling the cache, which happens once.
 _SPEED_ONLY = [trick.option for trick in TRICKS.values() if trick.speed_only]
-_OF_A_NETWORK = (
-    "lr",
-    "head_lr",
-    "accumulate",
-    "whiten",
-    "zero_gamma",
-    "small_stem",
-    "freeze",
-    "fit_head",
-    "output_stride",
-)
+_OF_A_NETWORK = ("lr", "head_lr", "accumulate", "whiten", "zero_gamma", "small_stem", "freeze", "fit_head")
 # What has no meaning apart from another option is chosen anew when that one changes, unless the user set it.
 _FOLLOWS = {
-    "model": (*_OF_A_NETWORK, "pretrained"),
-    "backbone": (*_OF_A_NETWORK, "pretrained"),
-    "pretrained": (*_OF_A_NETWORK, "init"),
+    "model": (*_OF_A_NETWORK, "output_stride", "pretrained"),
+    "backbone": (*_OF_A_NETWORK, "output_stride", "pretrained"),
+    "pretrained": (*_OF_A_NETWORK, "output_stride", "init"),
     "optimizer": ("lr", "head_lr", "momentum"),
     "batch_size": ("lr", "accumulate"),
     "size": ("accumulate",),
@@ -101,7 +91,7 @@ class ArmFactory:
             set_up_seconds = min(time.monotonic() - started, _MAX_SET_UP)
             if self.datasets.checksum(task.setup) != self.data_checksum:
                 raise InputError("it would move the validation split, which all arms share.")
-            values = settled(task.recipe)
+            values = task.recipe.settings()
             if "pretrained" not in changes and values["pretrained"] != self.base["pretrained"]:
                 raise InputError(
                     "only one of the networks has pretrained weights. Add --no-pretrained to compare them from scratch."
@@ -127,10 +117,6 @@ def followers(changes: Values) -> set[str]:
 def digest_of_sources(values: Values) -> str:
     paths = [Path(values[name]) for name in PATHS if values.get(name)]
     return "".join(weights_digest(path).hex()[:12] for path in paths if path.is_absolute())
-
-
-def settled(recipe: Recipe) -> Values:
-    return {name: value for name, value in vars(recipe).items() if value is not None and name != "time"}
 
 
 def _key(values: Values) -> str:

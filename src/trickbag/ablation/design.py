@@ -16,7 +16,7 @@ from ..runs.folder import read_json, reading, write_versioned
 from ..tasks import outputs_class, task_class
 from ..training.fit import MIN_STEPS
 from ..training.setup import DatasetCache, announce, set_up
-from .arms import Arm, ArmFactory, settled
+from .arms import Arm, ArmFactory
 from .ladders import Comparison, Values
 from .questions import Questions
 from .timing import FORWARD_SHARE
@@ -74,10 +74,8 @@ class Design:
     def read(cls, path: Path) -> "Design":
         with reading(path):
             stored = read_json(path)
-            for kind in ("arms", "teachers"):
-                stored[kind] = {
-                    key: Arm(**arm | {"values": parse_options(arm["values"])}) for key, arm in stored[kind].items()
-                }
+            for arms in (stored["arms"], stored["teachers"]):
+                arms |= {key: Arm(**arm | {"values": parse_options(arm["values"])}) for key, arm in arms.items()}
             stored |= {"base": parse_options(stored["base"]), "pairs": [Pair(**pair) for pair in stored["pairs"]]}
             return cls(**stored)
 
@@ -101,11 +99,10 @@ def make_design(
     if deadline:
         runs = questions.expected_arms * questions.seeds + MAX_CONFIRMATIONS
         allowance = _Allowance(time.monotonic(), max(1.0, deadline.left()) * ranks / runs)
+    base = replace(request, defaults=request.defaults | {"validate_every": 0})
     with hardware.tuned(), explaining_lack_of_memory():
-        task = set_up(
-            replace(request, defaults=request.defaults | {"validate_every": 0}), datasets, hardware, allowance
-        )
-    factory = ArmFactory(datasets, request, settled(task.recipe), datasets.checksum(task.setup))
+        task = set_up(base, datasets, hardware, allowance)
+    factory = ArmFactory(datasets, request, task.recipe.settings(), datasets.checksum(task.setup))
     low_precision = None if hardware.fast_precision == "float32" else hardware.fast_precision
 
     def around_the_base() -> Design:

@@ -42,9 +42,8 @@ def effects(design: Design, results: Results) -> list[dict[str, Any]]:
 
     found = []
     for pair in design.pairs:
-        change = compare(
-            design.sign * (table(pair.on) - table(pair.off)), len(design.pairs), scored.groups, scored.metrics["images"]
-        )
+        gains = design.sign * (table(pair.on) - table(pair.off))
+        change = compare(gains, len(design.pairs), scored.groups, scored.metrics["images"])
         effect = {"name": pair.name, "delta": change.delta, "low": change.interval[0], "high": change.interval[1]}
         effect |= {"verdict": change.verdict, "seconds": seconds(pair.on) - seconds(pair.off)}
         for side, key, other in (("with", pair.on, pair.off), ("without", pair.off, pair.on)):

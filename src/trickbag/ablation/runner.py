@@ -97,34 +97,25 @@ class Runner:
             )
         machine = {name: value for name, value in self.on_this_machine.items() if name not in arm.changes}
         request = Request(from_file=self.recipe(arm), options={"seed": seed} | machine)
-        hardware, saved, features = (
-            find_hardware(request.given["device"]),
-            read_checkpoint(folder),
-            self.datasets.features,
-        )
+        hardware, saved, datasets = find_hardware(request.given["device"]), read_checkpoint(folder), self.datasets
         checkpointer = Checkpointer(folder, taken_up := time.monotonic(), saved)
         with hardware.tuned(), explaining_lack_of_memory():
-            task = (
-                restore(saved, request, self.datasets, hardware) if saved else set_up(request, self.datasets, hardware)
-            )
-            if self.datasets.checksum(task.setup) != self.data_checksum:
+            task = restore(saved, request, datasets, hardware) if saved else set_up(request, datasets, hardware)
+            if datasets.checksum(task.setup) != self.data_checksum:
                 raise InputError(
                     f"The data has changed since {self.folder} was started. "
                     "Put it back as it was, or start a new study."
                 )
-            not_its_own = time.monotonic() - taken_up + features.seconds_saved
+            not_its_own = time.monotonic() - taken_up + datasets.features.seconds_saved
             with fit(task, task.recipe, checkpointer) as trainer:
                 history = trainer.whole_history()
                 if purpose == "teacher":
                     metrics, samples, groups = save_run(task, trainer, folder).metrics, None, None
                 else:
                     score = final_score(task, with_test=purpose == "confirmation")
-                    metrics, samples, groups = (
-                        score.metrics,
-                        score.samples(),
-                        score.groups if any(score.groups or ()) else None,
-                    )
-        alone = time.monotonic() - checkpointer.started - not_its_own + features.seconds_saved
+                    metrics, samples = score.metrics, score.pseudo_values()
+                    groups = score.groups if any(score.groups or ()) else None
+        alone = time.monotonic() - checkpointer.started - not_its_own + datasets.features.seconds_saved
         parts, step_seconds = trainer.recipe.accumulate, history.rows[-1]["seconds"]
         accumulate = parts if parts != arm.values["accumulate"] else None
         return Result(checkpointer.seconds(), alone, step_seconds, metrics, samples, groups, accumulate)

@@ -49,9 +49,8 @@ def run_study(
         datasets.near_copies = False
         if runner.count() and not any(result.groups for result in runner.all_results()):
             datasets.index = replace(index, samples=[replace(each, group=None) for each in index.samples])
-    return Study(
-        design, questions, runner, ArmFactory(datasets, request, design.base, design.data), started, world
-    ).run()
+    factory = ArmFactory(datasets, request, design.base, design.data)
+    return Study(design, questions, runner, factory, started, world).run()
 
 
 class Study:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..training.checkpoint import Checkpointer
 from ..training.fit import seconds_to_score_an_image
 from ..training.loop import Trainer
-from ..training.setup import FeatureMemo
+from ..training.setup import FeatureCache
 from ..training.task import Task
 from ..tricks.head_fit import HEAD_FIT_IMAGES
 from ..tricks.schedules import progressive_costs
@@ -35,7 +35,7 @@ def estimate_time(whole: Task, set_up_seconds: float) -> Timing:
     # An epoch of these few images is one step, so a part of an epoch would be none.
     brief_recipe = replace(recipe, fit_head=False, compile=False, validate_every=0, epochs=1, warmup_epochs=0)
     few = replace(data, train=data.train.take(slice(recipe.batch_size)))
-    task = type(whole)(replace(whole.setup, recipe=brief_recipe, data=few, features=FeatureMemo()))
+    task = type(whole)(replace(whole.setup, recipe=brief_recipe, data=few, features=FeatureCache()))
     task.prepare()
     preparing, features = time.monotonic() - started, 0.0
     if recipe.cache_features:

@@ -72,10 +72,8 @@ def _read(sample: Sample) -> _Seen | str:
     except Unreadable as error:
         return str(error)
     small = thumbnail(decoded.image)
-    is_blank = (
-        np.ptp(small) <= _BLANK_RANGE
-        and np.ptp(np.asarray(decoded.image.resize((32, 32))), (0, 1)).max() <= _BLANK_RANGE
-    )
+    is_blank = np.ptp(small) <= _BLANK_RANGE  # In grey. Colours, which take longer, are looked at only then.
+    is_blank = is_blank and np.ptp(np.asarray(decoded.image.resize((32, 32))), (0, 1)).max() <= _BLANK_RANGE
     return _Seen(decoded.digest, decoded.shape, small, bool(is_blank))
 
 
@@ -141,12 +139,6 @@ def _sizes(sizes: np.ndarray) -> dict[str, Any] | None:
     def named(size: np.ndarray) -> dict[str, int]:
         return {"width": int(size[1]), "height": int(size[0])}
 
-    return {
-        "smallest": named(by_area[0]),
-        "median": named(by_area[len(by_area) // 2]),
-        "largest": named(by_area[-1]),
-        "common": [
-            named(kinds[kind]) | {"images": int(counts[kind])}
-            for kind in np.argsort(-counts, kind="stable")[:_COMMON_SIZES]
-        ],
-    }
+    commonest = np.argsort(-counts, kind="stable")[:_COMMON_SIZES]
+    ranked = {name: named(by_area[at]) for name, at in (("smallest", 0), ("median", len(sizes) // 2), ("largest", -1))}
+    return ranked | {"common": [named(kinds[kind]) | {"images": int(counts[kind])} for kind in commonest]}

@@ -84,6 +84,10 @@ class Batches:
             return tensor.pin_memory().to(self.device, non_blocking=True)
         return tensor.to(self.device)
 
+    def whole_boxes(self, chosen: np.ndarray) -> np.ndarray:
+        """The top, left, height and width of each cached image."""
+        return np.hstack([np.zeros((len(chosen), 2)), self.shapes[chosen]])
+
     def cut(self, chosen: np.ndarray, boxes: np.ndarray, flips: np.ndarray, size: tuple[int, int]) -> Tensor:
         boxes[flips, 1] += boxes[flips, 3]
         boxes[flips, 3] *= -1

@@ -51,6 +51,7 @@ class Split:
         return Split(self.samples[part], self.store, self.rows[part])
 
     def views(self) -> Iterator[np.ndarray]:
+        """The cached images. A *view* is an image after the preprocessing of evaluation."""
         return self.store.images(self.rows)
 
 
@@ -75,9 +76,9 @@ def has_validation(index: Index) -> bool:
 
 def training_classes(index: Index) -> list[str]:
     """The one class list. Every split is mapped to it by name."""
-    classes = {label for sample in training_pool(index) for label in sample.labels}
-    if not training_pool(index):
+    if not (pool := training_pool(index)):
         raise InputError(f"{index.root} has no training images, only validation or test images. Add a train split.")
+    classes = {label for sample in pool for label in sample.labels}
     if strangers := [name for name in index.classes if name not in classes]:
         splits = sorted({str(sample.split) for sample in index.samples if not classes.issuperset(sample.labels)})
         raise InputError(
@@ -113,7 +114,7 @@ def prepare(
     unreadable = [message for split in (pool, val, test) for message in split.store.unreadable.values()]
     report_unreadable(unreadable)
 
-    pictures = _pictures([pool, val, test], near_copies)
+    pictures = _duplicate_ids([pool, val, test], near_copies)
     scored_pictures = set(pictures[len(pool) :])
     scored_groups = {sample.group for sample in (*val.samples, *test.samples)} - {None}
     is_copy = np.array([picture in scored_pictures for picture in pictures[: len(pool)]], dtype=bool)
@@ -148,7 +149,7 @@ def as_views(sources: Split, preprocess: Preprocess, zoom: float, deadline: Dead
     return read_split(sources.samples, preprocess, None, "Caching val images", deadline)
 
 
-def _pictures(splits: list[Split], near_copies: bool) -> Digests:
+def _duplicate_ids(splits: list[Split], near_copies: bool) -> Digests:
     """For each image of the splits in turn, a digest that it shares with its copies."""
     digests = Digests(np.concatenate([split.digests.array for split in splits]))
     if not near_copies:
@@ -178,7 +179,7 @@ def _report_leaks(pool: Split, is_copy: np.ndarray, shares_a_group: np.ndarray) 
 def _read_on_one_scale(
     samples: list[Sample], preprocess: Preprocess, zoom: float, deadline: Deadline | None
 ) -> tuple[Split, Preprocess]:
-    """All deep images share one range of levels, so that a dark one stays darker than a bright one."""
+    """All images of more than 8 bits share one intensity range, so that a dark one stays darker than a bright one."""
     pool = read_split(samples, preprocess, zoom, "Caching training images", deadline)
     if not pool.store.levels:
         return pool, preprocess
@@ -219,11 +220,7 @@ def report_unreadable(messages: Sequence[str]) -> None:
 
 
 def read_split(
-    samples: list[Sample],
-    preprocess: Preprocess,
-    zoom: float | None,
-    title: str,
-    deadline: Deadline | None = None,
+    samples: list[Sample], preprocess: Preprocess, zoom: float | None, title: str, deadline: Deadline | None = None
 ) -> Split:
     store = cached([sample.image for sample in samples], preprocess, zoom, title, deadline)
     return Split(samples, store, np.arange(len(samples))).where(store.shapes[:, 0] > 0)

@@ -87,11 +87,8 @@ def decode(
                 return _decode_borrowed(source, levels)
             if not isinstance(source, str | os.PathLike):
                 found = source.read()
-                return (
-                    _decode_content(found, at_least, levels)
-                    if isinstance(found, bytes)
-                    else decode(found, levels=levels)
-                )
+                is_a_file = isinstance(found, bytes)
+                return _decode_content(found, at_least, levels) if is_a_file else decode(found, levels=levels)
             with open(source, "rb") as file:  # noqa: PTH123 (a Path per call is a cost on tiny images)
                 return _decode_content(file.read(), at_least, levels)
     except Exception as error:  # on damaged files, Pillow's plug-ins raise nearly every type

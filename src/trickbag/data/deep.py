@@ -18,7 +18,7 @@ _NO_DATA = 1e30  # map and microscope software marks missing pixels with the lar
 _FAR = 4  # times beyond the rest is an outlier
 _MAX_STUCK_VALUES, _NEAR_SATURATION = 3, 2**14
 _OUTLIER_SHARE = 0.1  # of the images
-_FILLS = (999, 9999, 99999, 2**15 - 1, 2**15, 2**16 - 1, 2**31, 2**32)  # with either sign
+_SMALL_FILLS = (99, 255, 999, 9999)  # with either sign; larger ones are near saturation
 _ROUNDING = 1e-3  # the share by which floats may overshoot their range
 
 
@@ -65,7 +65,8 @@ def _outliers(sizes: np.ndarray) -> np.ndarray:
     for _ in range(2):  # A fill is one value far beyond all others, and there may be one at either end.
         lower = np.where(rest < rest.max(), rest, 0)
         is_a_drawing = not ((lower > 0) & (lower < lower.max())).any()
-        rest = lower if rest.max() in _FILLS and rest.max() > 2 * _FAR * lower.max() and not is_a_drawing else rest
+        may_be_a_fill = (rest.max() in _SMALL_FILLS or rest.max() >= _NEAR_SATURATION) and not is_a_drawing
+        rest = lower if may_be_a_fill and rest.max() > 2 * _FAR * lower.max() else rest
     # A stuck pixel, row or column is one pixel wide, so no 2 x 2 patch lies wholly within it.
     rows = np.minimum(rest[1:], rest[:-1])
     extent = np.minimum(rows[:, 1:], rows[:, :-1]).max(initial=0) or np.inf

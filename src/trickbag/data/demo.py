@@ -14,18 +14,7 @@ from .cache.entries import cache_folder
 
 # One array of class x image x 28 x 28; each class has its validation images first.
 ARCHIVE = Path(__file__).with_name("demo_data") / "fashion-mnist.npy.xz"
-CLASSES = (
-    "t-shirt",
-    "trouser",
-    "pullover",
-    "dress",
-    "coat",
-    "sandal",
-    "shirt",
-    "sneaker",
-    "bag",
-    "ankle-boot",
-)
+CLASSES = ("t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle-boot")
 VAL_PER_CLASS = 100
 
 

@@ -1,16 +1,16 @@
-"""The list of labelled images that every reader gives, and its limits."""
+"""The list of labelled images that every reader gives, the options that it is read with, and its limits."""
 
 import os
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, runtime_checkable
 
 from rich.filesize import decimal as in_units
 
-from ..errors import InputError
+from ..errors import InputError, some_of
 from ..tasks import DEFAULT_TASK
 
 if TYPE_CHECKING:
@@ -144,3 +144,24 @@ def check_label_file(path: Path) -> None:
             f"{path} has {in_units(size)}, and the limit for a label file is {in_units(MAX_LABEL_FILE)}. "
             "Remove the fields that are not needed, or use a part of the data."
         )
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    task: str | None = None
+    masks: str | None = None
+    group_column: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    inherited: frozenset[str] = frozenset()  # Values from a trained model, which other data need not have.
+
+    @classmethod
+    def among(cls, options: Mapping[str, Any]) -> "DataOptions":
+        return cls(**{field.name: options[field.name] for field in fields(cls) if options.get(field.name)})
+
+    def ignored_among(self, classes: Collection[str]) -> set[str]:
+        """The classes that --ignore names."""
+        known = set(map(loosely, classes))
+        if unknown := [name for name in self.ignore if name not in self.inherited and loosely(name) not in known]:
+            raise InputError(f"--ignore {unknown[0]} cannot apply: the classes are {some_of(sorted(classes), 20)}.")
+        exact = {nfc(name) for name in self.ignore}
+        return exact & {*classes} | {name for name in classes if loosely(name) in map(loosely, exact - {*classes})}

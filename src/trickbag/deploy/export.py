@@ -2,8 +2,6 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +14,7 @@ from ..inference.onnx import OnnxModel, with_checksum
 from ..inference.outputs import Outputs
 from ..inference.run import Run
 from ..runs.claim import refuse_writing_into
-from ..runs.folder import partial_files, replacing, weights_digest
+from ..runs.folder import making, partial_files, replacing, weights_digest
 from ..runs.locations import remember
 from ..tasks import outputs_class
 from .conversion import refuse_too_large, to_onnx
@@ -26,7 +24,7 @@ from .run_data import COMPARED_IMAGES, RunData, Scored
 _MAX_POINTS_LOST = 1.0
 _MIN_AGREEMENT, _MIN_BALANCED_AGREEMENT = 97.0, 95.0
 _FLOAT_TOLERANCE = 1e-2
-# Of a large validation set, a sample shows a collapse. Its noise is well below the doubled limits.
+# A large validation set is screened on a subset first, at twice the tolerance, to reject bad quantisation early.
 _SCREENING_IMAGES = 2000
 
 
@@ -43,12 +41,12 @@ def export_run(run: Run, target: Path, int8: bool, moved_to: str | os.PathLike[s
     data = RunData(run, moved_to)
     if not target.resolve().is_relative_to(run.path.resolve()):
         refuse_writing_into([*run.data_folders, *(data.folders if moved_to else ())], target)
-    with _making_parents(target):
+    with making(target.parent):
         tempfile.TemporaryFile(dir=target.parent).close()  # A folder that cannot be written is better found now.
     note("Fusing and converting.")
     content, result, source = (_as_int8 if int8 else _as_float)(to_onnx(run), target, run, data)
     # The checks ran in memory, so a kill can leave a partial file only in this moment. The next export removes it.
-    with _making_parents(target):
+    with making(target.parent):
         for left_by_a_kill in partial_files(target.parent, [target.name]):
             left_by_a_kill.unlink()
         with replacing(target) as file:
@@ -65,7 +63,7 @@ def _as_float(model: onnx.ModelProto, target: Path, run: Run, data: RunData) -> 
     expected = source.first_outputs
     is_close = np.abs(found.first_outputs - expected).max() <= _FLOAT_TOLERANCE * max(1, np.abs(expected).max())
     if not recorded:  # Both have scored every image.
-        is_close &= data.outputs.loss_in_score(source.scores, found.scores) <= _MAX_POINTS_LOST
+        is_close &= data.outputs.metric_drop(source.scores, found.scores) <= _MAX_POINTS_LOST
     if not is_close:
         raise InputError(f"ONNX Runtime does not reproduce {run.spec.name}'s outputs, so nothing was written.")
     return _Export(content, found.scores | {"agreement": found.agreement_with(source)[0]}, recorded or source.scores)
@@ -97,7 +95,7 @@ def _as_int8(model: onnx.ModelProto, target: Path, run: Run, data: RunData) -> _
 
 def _shortfall(found: Scored, wanted: Scored, outputs: Outputs, tolerance: float) -> str | None:
     """Wrong answers that turn right can hide right ones that turn wrong, and a common class can hide a rare one."""
-    lost = {outputs.metric: outputs.loss_in_score(wanted.scores, found.scores)}
+    lost = {outputs.metric: outputs.metric_drop(wanted.scores, found.scores)}
     if "balanced_accuracy" in found.scores:
         lost["balanced_accuracy"] = wanted.scores["balanced_accuracy"] - found.scores["balanced_accuracy"]
     for name, points in lost.items():
@@ -109,16 +107,3 @@ def _shortfall(found: Scored, wanted: Scored, outputs: Outputs, tolerance: float
     if 100 - balanced > tolerance * (100 - _MIN_BALANCED_AGREEMENT):
         return f"{100 - balanced:.1f}% of an average class's answers change"
     return None
-
-
-@contextmanager
-def _making_parents(path: Path) -> Iterator[None]:
-    """Those that are still empty at the end are removed again."""
-    new = [folder for folder in path.parents if not folder.exists()]
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield
-    finally:
-        for folder in new:
-            with suppress(OSError):
-                folder.rmdir()

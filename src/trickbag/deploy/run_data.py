@@ -25,9 +25,7 @@ COMPARED_IMAGES = 32
 class Scored(NamedTuple):
     scores: dict[str, Any]
     first_outputs: np.ndarray
-    answers: list[
-        np.ndarray
-    ]  # For each image, the class of the image, of each cell of its mask, or of each row of boxes.
+    answers: list[np.ndarray]  # Each image's `Outputs.decisions`.
 
     def agreement_with(self, other: "Scored") -> tuple[float, float]:
         """The percentage of `other`'s answers that these repeat, and its mean over the classes."""
@@ -59,9 +57,7 @@ class RunData:
 
     def score(self, model: Predictor, images: Split) -> Scored:
         title = "Scoring the run" if model is self._run else "Scoring the file"
-        results: list[Any] = []
-        first: list[Any] = []
-        answers = []
+        results, answers, first = [], [], list[np.ndarray]()
         for output, sample in zip(model.run_batches(images.views(), len(images), title), images.samples, strict=True):
             results.append(self.outputs.compare(output, sample))
             answers.append(self.outputs.decisions(output))

@@ -52,7 +52,7 @@ def score(model: Predictor, index: Index, split: str | None = None) -> dict[str,
     refuse_nothing_to_score(scored, index, name)
     return outputs.scores(results) | {
         "split": name,
-        "trained_on": model.seen.count_trained(digests) if model.seen else None,
+        "trained_on": model.seen.trained.count(digests) if model.seen else None,
         "unreadable": len(unreadable),
         "classes": model.classes,
     }

@@ -39,9 +39,8 @@ class OnnxModel(Predictor):
             raise InputError(f"{path} has no class names or preprocessing. Write it with `trickbag export`.")
         # A tool that edits the graph changes its length, and damage does not.
         stored = self._metadata.get(CHECKSUM_KEY, "")
-        if stored.startswith(f"{len(content):010}:") and stored != _checksum(
-            content.replace(stored.encode(), _NO_CHECKSUM.encode())
-        ):
+        is_unedited = stored.startswith(f"{len(content):010}:")
+        if is_unedited and stored != _checksum(content.replace(stored.encode(), _NO_CHECKSUM.encode())):
             raise InputError(f"{path} is damaged: its checksum is wrong. Copy or export it again.")
         with reading(path):
             self.metadata = Metadata.from_json(json.loads(self._metadata[METADATA_KEY]), str(path))
@@ -68,10 +67,8 @@ class OnnxModel(Predictor):
 
 def with_checksum(model: Any) -> bytes:
     """The bytes of an ONNX ModelProto, with their length and CRC-32 in its metadata."""
-    entry = next(
-        (entry for entry in model.metadata_props if entry.key == CHECKSUM_KEY), None
-    ) or model.metadata_props.add(key=CHECKSUM_KEY)
-    entry.value = _NO_CHECKSUM
+    entries = {entry.key: entry for entry in model.metadata_props}
+    (entries.get(CHECKSUM_KEY) or model.metadata_props.add(key=CHECKSUM_KEY)).value = _NO_CHECKSUM
     content = model.SerializeToString()
     return content.replace(_NO_CHECKSUM.encode(), _checksum(content).encode())
 

@@ -83,7 +83,7 @@ class Outputs(ABC):
         return (whole + (blocks - 1) * (without.mean() - without)).tolist()
 
     @classmethod
-    def loss_in_score(cls, before: Mapping[str, Any], after: Mapping[str, Any]) -> float:
+    def metric_drop(cls, before: Mapping[str, Any], after: Mapping[str, Any]) -> float:
         """By how much the second scores are worse."""
         return (before[cls.metric] - after[cls.metric]) * (1 if cls.higher_is_better else -1)
 

@@ -114,13 +114,9 @@ class Predictor(ABC):
         results = []
         for at, output in enumerate(self.run_batches(views(), len(sources), "Predicting")):
             if not np.isfinite(output).all():
-                raise InputError(
-                    f"{self.path} gives values that are not finite, so it is damaged. Restore it from a copy."
-                )
-            results.append(
-                {"path": source if isinstance(source := readable[at], str) else None}
-                | outputs.predict(output, source, options)
-            )
+                raise InputError(f"{self.path} is damaged: its output is not finite. Restore it from a copy.")
+            path = source if isinstance(source := readable[at], str) else None
+            results.append({"path": path} | outputs.predict(output, source, options))
         if unreadable and not results:
             raise InputError(f"None of the {len(unreadable):,} images can be read. {unreadable[0]}")
         report_unreadable(unreadable)
@@ -134,11 +130,8 @@ class _PictureFolder:
         """Without `out`, a new folder in the run or beside the file."""
         self._repeats: Counter[str] = Counter()
         if out is None:
-            self.folder = next(
-                path
-                for path in free_names((model if model.is_dir() else model.parent) / "predictions", data_folders)
-                if not path.exists()
-            )
+            names = free_names((model if model.is_dir() else model.parent) / "predictions", data_folders)
+            self.folder = next(path for path in names if not path.exists())
         else:
             self.folder = Path(out).expanduser()
             refuse_writing_into(data_folders, self.folder)

@@ -54,12 +54,7 @@ def settle_dependent_options(draft: Draft, crops_lose_labels: bool = True) -> No
         draft.force("aux_head", False, "no image is mirrored or loses a part", overridden_by=switched_off)
     if draft.resize != "crop":
         overriding = "resize" if "resize" in draft.options else "crop"
-        draft.force(
-            "crop_fraction",
-            None,
-            f"--resize {draft.resize} keeps the whole image",
-            overridden_by=overriding,
-        )
+        draft.force("crop_fraction", None, f"--resize {draft.resize} keeps the whole image", overridden_by=overriding)
     if not draft.weight_decay:
         draft.force("bias_decay", False, "the weight decay is 0", overridden_by="weight_decay")
     if draft.optimizer == "nesterov" and not draft.momentum:
@@ -82,9 +77,8 @@ def settle_machine(draft: Draft, hardware: Hardware) -> None:
     draft.force("precision", training_precision(draft.given, draft.preset, hardware), "it is slow on a CPU")
     draft.suggest(validate_every=int(hardware.is_gpu and not draft.time))
     if hardware.is_gpu or draft.precision != "float32":
-        draft.force(
-            "winograd", False, "it is for float32 on a CPU", overridden_by="device" if hardware.is_gpu else "precision"
-        )
+        cause = "device" if hardware.is_gpu else "precision"
+        draft.force("winograd", False, "it is for float32 on a CPU", overridden_by=cause)
     elif draft.compile:
         draft.force("winograd", False, "the compiler brings its own convolutions", overridden_by="compile")
     draft.suggest(winograd=True)

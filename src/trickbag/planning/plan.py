@@ -84,8 +84,7 @@ def adjust_to_data(planned: Plan, request: Request, data: Dataset, new_share: fl
 def on_another_machine(stored: Recipe, request: Request, hardware: Hardware) -> Recipe:
     """A resumed run's recipe, with the few options that `resume` may change."""
     changes = {name: request.options[name] for name in MAY_CHANGE if name in request.options}
-    held = {name: value for name, value in vars(stored).items() if value is not None and name != "time"}
-    draft = Draft(Request(from_file=held, options=changes | {"device": str(hardware.device)}))
+    draft = Draft(Request(from_file=stored.settings(), options=changes | {"device": str(hardware.device)}))
     settle_machine(draft, hardware)
     _refuse_small_parts(draft, hardware)
     return replace(stored, **{name: getattr(draft, name) for name in (*MAY_CHANGE, "winograd")})

@@ -47,10 +47,8 @@ class Start:
         if self.spec and self.spec.head:  # It has the network only up to its last stage.
             body = {key.removeprefix(BACKBONE): tensor for key, tensor in body.items() if key.startswith(BACKBONE)}
             needed &= body.keys()
-        unfit = sorted(needed - body.keys()) or [
-            key for key in body if key not in state or state[key].shape != body[key].shape
-        ]
-        if unfit:
+        misshapen = [key for key in body if key not in state or state[key].shape != body[key].shape]
+        if unfit := sorted(needed - body.keys()) or misshapen:
             raise InputError(
                 f"{self.path} does not fit {name} at this size ({some_of(unfit, 3)}). Check --model and --size. "
                 f"A fused model cannot be trained: start from its run's {WEIGHTS}."
@@ -105,12 +103,8 @@ def settle_start(draft: Draft, start: Start | None, name: str | None, option: st
     if start:
         source = option if start.path.is_dir() else "weights"
         draft.force("pretrained", True, f"the run starts from {start.path}", overridden_by=source)
-    if (
-        name
-        and start
-        and start.path.is_file()
-        and (getattr(draft, option) or "").partition(".")[0] != name.partition(".")[0]
-    ):
+    architecture = (getattr(draft, option) or "").partition(".")[0]
+    if name and start and start.path.is_file() and architecture != name.partition(".")[0]:
         draft.force(option, name, f"{start.path} holds a {name}")
     if name and draft.pretrained and not traits(name).pretrained and not start:
         draft.force("pretrained", False, f"{name} has no pretrained weights", overridden_by="model")

@@ -90,7 +90,7 @@ class Recipe:
         None, OPTIMISATION, PACE, "The steps in each hundredth of the schedule; replays a run with --time."
     )
     batch_size: int = _option(128, OPTIMISATION, whole(2), "Images in each update of the weights.")
-    accumulate: int = _option(1, OPTIMISATION, whole(1), "Run each batch in this many parts, to save memory.")
+    accumulate: int = _option(1, OPTIMISATION, whole(1), "Micro-batches of gradient accumulation, to save memory.")
     optimizer: str = _option(
         "nesterov", OPTIMISATION, choice("sgd", "nesterov", "adamw", "muon", "lars"), "The update rule."
     )
@@ -117,9 +117,7 @@ class Recipe:
     mixup: float = _option(
         0.0, REGULARISATION, number("[0, inf)"), "Blend pairs of images with this alpha, such as 0.2; 0 is off."
     )
-    cutmix: float = _option(
-        0.0, REGULARISATION, number("[0, inf)"), "Paste boxes between images with this alpha, such as 1; 0 is off."
-    )
+    cutmix: float = _option(0.0, REGULARISATION, number("[0, inf)"), "The alpha of CutMix, such as 1; 0 is off.")
     dropout: float = _option(0.0, REGULARISATION, number("[0, 1)"), "The drop probability before the head.")
     stochastic_depth: float = _option(
         0.0, REGULARISATION, number("[0, 1)"), "The drop probability of the last residual branch."
@@ -153,7 +151,9 @@ class Recipe:
     color_jitter: float = _option(
         0.0, AUGMENTATION, number("[0, 1]"), "Vary brightness, contrast and saturation by up to this share."
     )
-    pca_noise: float = _option(0.0, AUGMENTATION, number("[0, inf)"), "The deviation of lighting noise, such as 0.1.")
+    pca_noise: float = _option(
+        0.0, AUGMENTATION, number("[0, inf)"), "The standard deviation of PCA lighting noise, such as 0.1."
+    )
     trivial_augment: bool = _option(False, AUGMENTATION, SWITCH, "One random operation on each image.")
     random_erasing: float = _option(0.0, AUGMENTATION, number("[0, 1]"), "The probability of painting out a box.")
 
@@ -170,6 +170,10 @@ class Recipe:
     checkpoint_every: float | None = _option(
         None, MACHINE, DURATION, "The time between checkpoints; by default 20s, or 100 times a save if that is longer."
     )
+
+    def settings(self) -> dict[str, Any]:
+        """The options that repeat it, less the time budget."""
+        return {name: value for name, value in vars(self).items() if value is not None and name != "time"}
 
     @classmethod
     def restore(cls, stored: Mapping[str, Any]) -> "Recipe":

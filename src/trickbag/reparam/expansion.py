@@ -9,11 +9,7 @@ from .blocks import ACNetBlock, Branch, BranchBlock, QARepVGGBlock, RepVGGBlock
 from .common import ReparamError, copy_of
 from .eligibility import Norm, eligible_convs
 
-_BLOCKS: dict[str, type[BranchBlock]] = {
-    "acnet": ACNetBlock,
-    "repvgg": RepVGGBlock,
-    "qarepvgg": QARepVGGBlock,
-}
+_BLOCKS: dict[str, type[BranchBlock]] = {"acnet": ACNetBlock, "repvgg": RepVGGBlock, "qarepvgg": QARepVGGBlock}
 STYLES = tuple(_BLOCKS)
 
 # The share of its taps that a side branch starts with. Above zero so that its kernel gets gradients, and

@@ -18,11 +18,9 @@ _MINUS = "\N{MINUS SIGN}"
 
 
 def write_page(path: Path, templates: Sequence[Path], **context: Any) -> None:
-    html = (
-        _environment(tuple(template.parent for template in templates)).get_template(templates[0].name).render(context)
-    )
+    page = _environment(tuple(template.parent for template in templates)).get_template(templates[0].name)
     with replacing(path) as partial:
-        partial.write_text(html, encoding="utf-8", errors="backslashreplace")
+        partial.write_text(page.render(context), encoding="utf-8", errors="backslashreplace")
 
 
 def without_folders(options: str) -> str:

@@ -13,15 +13,8 @@ _WIDEST_LINEAR_RANGE = 12  # In lengths of a short interval's reach.
 def write_study_page(path: Path, study: dict[str, Any], metric_title: str) -> None:
     effects = study["effects"] if study["ladder"] else sorted(study["effects"], key=lambda effect: -effect["delta"])
     axis = _axis(effects)
-    write_page(
-        path,
-        [TEMPLATES / "study.html"],
-        metric=metric_title,
-        study=study,
-        effects=effects,
-        axis=axis,
-        is_stretched=axis.warp is not float,
-    )
+    context = {"metric": metric_title, "study": study, "effects": effects, "axis": axis}
+    write_page(path, [TEMPLATES / "study.html"], **context, is_stretched=axis.warp is not float)
 
 
 def _axis(effects: list[dict[str, Any]]) -> Axis:

@@ -11,29 +11,11 @@ from filelock import FileLock, Timeout
 from ..console import note
 from ..errors import InputError
 from ..recipe import Request
-from .folder import (
-    CHECKPOINT,
-    CONFIG,
-    HISTORY,
-    INVENTORY,
-    METRICS,
-    RECIPE,
-    REQUEST,
-    SPLIT,
-    STUDY,
-    WEIGHTS,
-    numbered,
-    partial_files,
-    read_json,
-)
+from .folder import CHECKPOINT, INVENTORY, METRICS, RECIPE, REQUEST, STUDY, making, numbered, partial_files, read_json
 from .request import conflicts, write_request
 
 _LOCK = ".lock"
 _SETUP_FILES = {REQUEST, RECIPE, INVENTORY}
-_OWN_FILES = {
-    *(*_SETUP_FILES, CHECKPOINT, CONFIG, WEIGHTS, HISTORY, METRICS, SPLIT, STUDY),
-    *("report.html", "report.json", "predictions.csv", "design.json", "best.toml", "effects.csv"),
-}
 
 
 class Taken(InputError):
@@ -68,7 +50,7 @@ def holding(folder: Path) -> Iterator[None]:
     except Timeout:
         raise Taken(f"Another process is working in {folder}. Wait for it, or choose another --out.") from None
     try:
-        for left_by_a_kill in partial_files(folder, _OWN_FILES):
+        for left_by_a_kill in partial_files(folder):
             left_by_a_kill.unlink()
         yield
     finally:
@@ -104,27 +86,18 @@ def remove_checkpoint(folder: Path) -> None:
 
 @contextmanager
 def _claiming(folder: Path, request: Request) -> Iterator[None]:
-    made = [path for path in (folder, *folder.parents) if not path.exists()]
     _refuse_if_used(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with holding(folder):
-            _refuse_if_used(folder)
-            if not is_unfinished(folder):
-                write_request(folder, request)
-            elif reasons := conflicts(request, folder):
-                raise Taken(
-                    f"{folder} holds other unfinished work, and is never overwritten: {'; '.join(reasons)}. "
-                    f"Carry it on with `trickbag resume {folder}`, choose another --out, or delete it."
-                )
-            elif request.study:
-                write_request(folder, request)
-            with _giving_up_on_failure(folder):
-                yield
-    finally:
-        for path in made:
-            with suppress(OSError):  # Unless it is empty.
-                path.rmdir()
+    with making(folder), holding(folder):
+        _refuse_if_used(folder)
+        if is_unfinished(folder) and (reasons := conflicts(request, folder)):
+            raise Taken(
+                f"{folder} holds other unfinished work, and is never overwritten: {'; '.join(reasons)}. "
+                f"Carry it on with `trickbag resume {folder}`, choose another --out, or delete it."
+            )
+        if request.study or not is_unfinished(folder):  # A study may have been given more seeds.
+            write_request(folder, request)
+        with _giving_up_on_failure(folder):
+            yield
 
 
 @contextmanager
@@ -151,7 +124,7 @@ def _contents(folder: Path) -> set[str]:
     if not folder.is_dir():
         return {folder.name} if folder.exists() else set()
     lock = [folder / _LOCK] if (folder / _LOCK).is_file() and not _has_text(folder / _LOCK) else []
-    return {path.name for path in {*folder.iterdir()} - {*lock, *partial_files(folder, _OWN_FILES)}}
+    return {path.name for path in {*folder.iterdir()} - {*lock, *partial_files(folder)}}
 
 
 def _has_text(path: Path) -> bool:

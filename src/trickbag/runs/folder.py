@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ HISTORY, METRICS, SPLIT = "history.csv", "metrics.json", "split.json"
 # Only an unfinished run has these.
 REQUEST, CHECKPOINT, INVENTORY = "request.json", "checkpoint.safetensors", "inventory.txt"
 STUDY = "study.json"
+OWN_FILES = {REQUEST, RECIPE, INVENTORY, CHECKPOINT, CONFIG, WEIGHTS, HISTORY, METRICS, SPLIT, STUDY}
+OWN_FILES |= {"report.html", "report.json", "predictions.csv", "design.json", "best.toml", "effects.csv"}
 PARTIAL = ".partial"
 _WRITTEN_IN_PART = re.compile(rf"\.(?P<name>.+)\.\d+\{PARTIAL}")
 
@@ -43,7 +45,20 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def partial_files(folder: Path, names: Collection[str]) -> list[Path]:
+@contextmanager
+def making(folder: Path) -> Iterator[None]:
+    """Make a folder and its parents. The new ones that are still empty at the end are removed again."""
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    finally:
+        for path in new:
+            with suppress(OSError):
+                path.rmdir()
+
+
+def partial_files(folder: Path, names: Collection[str] = OWN_FILES) -> list[Path]:
     """What `replacing` left of these files, if its process was killed."""
     found = ((path, _WRITTEN_IN_PART.fullmatch(path.name)) for path in folder.glob(f".*{PARTIAL}"))
     return [path for path, match in found if match and match["name"] in names]

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..data.annotations.legend import Legend
-from ..data.index import Index
-from ..data.options import DataOptions
+from ..data.index import DataOptions, Index
 from ..data.preprocess import Preprocess
 from ..formats import VERSION, check_version
 from ..tasks import DEFAULT_TASK
@@ -30,9 +29,8 @@ class Metadata:
 
     @property
     def data_options(self) -> DataOptions:
-        return DataOptions(
-            self.task, self.masks, ignore=self.ignore, inherited=frozenset(filter(None, (self.masks, *self.ignore)))
-        )
+        inherited = frozenset(filter(None, (self.masks, *self.ignore)))
+        return DataOptions(self.task, self.masks, ignore=self.ignore, inherited=inherited)
 
     def to_json(self) -> dict[str, Any]:
         fields = {"classes": self.classes, **asdict(self.preprocess), "temperature": self.temperature}
@@ -46,10 +44,8 @@ class Metadata:
         levels = stored["levels"] and tuple(stored["levels"])
         preprocess = Preprocess(tuple(stored["size"]), stored["resize"], stored["crop_fraction"], levels)
         legend = Legend(tuple(map(tuple, stored["legend"]))) if "legend" in stored else None
-        reading = stored.get("masks"), tuple(stored.get("ignore", ()))
-        return cls(
-            stored["classes"], preprocess, stored["temperature"], stored.get("task", DEFAULT_TASK), legend, *reading
-        )
+        task, masks, ignore = stored.get("task", DEFAULT_TASK), stored.get("masks"), tuple(stored.get("ignore", ()))
+        return cls(stored["classes"], preprocess, stored["temperature"], task, legend, masks, ignore)
 
 
 class Fingerprints(Set[bytes]):
@@ -93,9 +89,6 @@ class SeenImages:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "SeenImages":
         return cls(stored["data"], _unpack(stored["trained"]), _unpack(stored["validated"]))
-
-    def count_trained(self, digests: Iterable[bytes]) -> int:
-        return self.trained.count(digests)
 
 
 def fingerprint(digest: bytes) -> bytes:

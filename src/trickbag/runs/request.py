@@ -6,12 +6,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..recipe import Request, flag, read_recipe
-from ..recipe.options import (
-    MAY_CHANGE,
-    READING,
-    parse_options,
-    spell,
-)
+from ..recipe.options import MAY_CHANGE, READING, parse_options, spell
 from .folder import RECIPE, REQUEST, read_json, reading, write_versioned
 
 _STUDIED = ("tricks", "vary", "ladder")  # Not the seeds: a study can be given more.

@@ -4,7 +4,7 @@ A row names two classes, which are imported on first use: the task's `Outputs`, 
 """
 
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import InputError
 
@@ -14,29 +14,28 @@ if TYPE_CHECKING:
 
 
 class TaskEntry(NamedTuple):
-    outputs: str  # Each as "package.module:Class".
+    outputs: str  # Each as "package.module:Class". A leading dot stands for this package.
     task: str
 
 
 TASKS = {
-    "classify": TaskEntry(
-        f"{__name__}.classification.outputs:Labels", f"{__name__}.classification.task:Classification"
-    ),
-    "detect": TaskEntry(f"{__name__}.detection.outputs:Boxes", f"{__name__}.detection.task:Detection"),
-    "segment": TaskEntry(f"{__name__}.segmentation.outputs:Masks", f"{__name__}.segmentation.task:Segmentation"),
+    "classify": TaskEntry(".classification.outputs:Labels", ".classification.task:Classification"),
+    "detect": TaskEntry(".detection.outputs:Boxes", ".detection.task:Detection"),
+    "segment": TaskEntry(".segmentation.outputs:Masks", ".segmentation.task:Segmentation"),
 }
 DEFAULT_TASK = next(iter(TASKS))
 
 
 def outputs_class(task: str) -> "type[Outputs]":
-    return resolve_name(_entry(task).outputs)
+    return _load(task, "outputs")
 
 
 def task_class(task: str) -> "type[Task]":
-    return resolve_name(_entry(task).task)
+    return _load(task, "task")
 
 
-def _entry(task: str) -> TaskEntry:
+def _load(task: str, part: str) -> Any:
     if task not in TASKS:
         raise InputError(f"The task {task!r} is not one of {', '.join(TASKS)}. Upgrade trickbag, or add it to TASKS.")
-    return TASKS[task]
+    name = getattr(TASKS[task], part)
+    return resolve_name(__name__ + name if name.startswith(".") else name)

@@ -27,7 +27,7 @@ _INTERVAL_IN_SAVES = 100  # So that saving takes about 1% of the run.
 @dataclass(frozen=True)
 class Checkpoint:
     tensors: dict[str, Tensor]
-    facts: dict[str, Any]
+    facts: dict[str, Any]  # The rest of the state, as JSON. `Trainer.save` says what it holds.
 
     def under(self, prefix: str) -> dict[str, Tensor]:
         return {name.removeprefix(prefix): value for name, value in self.tensors.items() if name.startswith(prefix)}

@@ -44,7 +44,7 @@ def fit(task: Task, recipe: Recipe, checkpointer: Checkpointer) -> Iterator[Trai
     try:
         _take_steps(trainer)
     except Exception as error:
-        # After these, such as a streamed file that is gone, the weights are whole.
+        # Input and out-of-memory errors leave the weights valid, so they are saved.
         if (isinstance(error, InputError) or is_out_of_memory(error)) and world.is_main and trainer.step:
             trainer.save()
         raise
@@ -90,19 +90,18 @@ def reserve_for_the_end(deadline: Deadline, task: Task) -> Deadline:
     A new run is refused if that leaves no room for a few steps.
     """
     data, world, setup = task.data, task.hardware.world, task.setup
-    an_image, some = seconds_to_score_an_image(task), setup.index.samples[:_NAMES_TIMED]
+    per_image, timed = seconds_to_score_an_image(task), setup.index.samples[:_NAMES_TIMED]
     started = time.monotonic()
-    for sample in some:
+    for sample in timed:
         json.dumps([setup.index.relative(sample), sample.label])
-    writing = (
-        (time.monotonic() - started) / len(some) * (len(setup.index.samples) + _WRITES_PER_VAL_IMAGE * len(data.val))
-    )
+    per_name = (time.monotonic() - started) / len(timed)
+    writing = per_name * (len(setup.index.samples) + _WRITES_PER_VAL_IMAGE * len(data.val))
     scored = len(data.val) + len(data.test) + 2 * images_to_compare(task)
-    reserved = an_image * (_SCORING_MARGIN * scored / world.size + _REPORT_IMAGES) + writing
+    reserved = per_image * (_SCORING_MARGIN * scored / world.size + _REPORT_IMAGES) + writing
     if setup.plan:
         # A backward pass takes as long as two forward ones, and leaves out the frozen stages.
         passes = 1 + 2 * setup.plan.cost.trained_share(task.recipe.freeze)
-        steps = MIN_STEPS * passes * an_image * task.recipe.batch_size / world.size
+        steps = MIN_STEPS * passes * per_image * task.recipe.batch_size / world.size
         world.on_main(lambda: deadline.require(reserved + steps, "a few steps and scoring"))
     return replace(deadline, reserved=reserved)
 
@@ -120,6 +119,6 @@ def seconds_to_score_an_image(task: Task) -> float:
 
 
 def images_to_compare(task: Task) -> int:
-    """How many training images score both a trained start and the run's own weights."""
+    """How many training images are used to compare the initial and the final weights."""
     wanted = max(_MIN_COMPARED, min(len(task.data.val), _MAX_COMPARED))
     return min(task.image_count, wanted) if task.setup.epochs_to_recover else 0

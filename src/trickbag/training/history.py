@@ -22,8 +22,8 @@ class History:
         self.started = time.monotonic()
         self._unread: list[tuple[Tensor, float]] = []
         self._losses: list[float] = []  # Of the present epoch.
-        self._stretches: list[list[float]] = []  # Each has its steps, and their losses and rates added up.
-        self._stretch_steps = 1
+        self._bins: list[list[float]] = []  # Each has its steps, and their losses and rates added up.
+        self._bin_steps = 1
 
     @property
     def summary(self) -> str:
@@ -59,9 +59,9 @@ class History:
         return [{score_name if key == "score" else key: value for key, value in row.items()} for row in rows]
 
     def curve(self) -> list[list[float]]:
-        """[epoch, mean loss, mean rate] for even stretches of the run: finer than the rows of a short one."""
-        total, done, points = sum(steps for steps, _, _ in self._stretches), 0.0, []
-        for steps, losses, rates in self._stretches:
+        """[epoch, mean loss, mean rate] for even bins of the run: finer than the rows of a short one."""
+        total, done, points = sum(steps for steps, _, _ in self._bins), 0.0, []
+        for steps, losses, rates in self._bins:
             done += steps
             points.append([self.rows[-1]["epoch"] * done / total, losses / steps, rates / steps])
         return points
@@ -72,14 +72,14 @@ class History:
             "seconds": time.monotonic() - self.started,
             "unread": [(loss.item(), lr) for loss, lr in self._unread],
             "losses": self._losses,
-            "stretches": (self._stretches, self._stretch_steps),
+            "stretches": (self._bins, self._bin_steps),
             "watch": (self.monitor.steps, self.monitor.first, list(self.monitor.recent)),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.rows, self._losses = state["rows"], state["losses"]
         self.started -= state["seconds"]
-        self._stretches, self._stretch_steps = state["stretches"]
+        self._bins, self._bin_steps = state["stretches"]
         self.monitor.steps, self.monitor.first, recent = state["watch"]
         self.monitor.recent.extend(recent)
         for loss, lr in state["unread"]:
@@ -96,13 +96,13 @@ class History:
         self.monitor.record(loss)
         if not math.isfinite(loss):
             return
-        stretches = self._stretches
-        if not stretches or stretches[-1][0] == self._stretch_steps:
-            if len(stretches) == _MAX_CURVE_POINTS:
-                stretches[:] = map(_joined, stretches[::2], stretches[1::2])
-                self._stretch_steps *= 2
-            stretches.append([0, 0.0, 0.0])
-        stretches[-1] = _joined(stretches[-1], [1, loss, lr])
+        bins = self._bins
+        if not bins or bins[-1][0] == self._bin_steps:
+            if len(bins) == _MAX_CURVE_POINTS:
+                bins[:] = map(_joined, bins[::2], bins[1::2])
+                self._bin_steps *= 2
+            bins.append([0, 0.0, 0.0])
+        bins[-1] = _joined(bins[-1], [1, loss, lr])
 
 
 def _joined(first: list[float], second: list[float]) -> list[float]:

@@ -51,7 +51,7 @@ class Trainer:
         self.first_step = self.step
         self.batch_norm = BatchNormGuard(task.model, fresh=not recipe.pretrained)
         self.loss: Any = DistributedDataParallel(_Loss(task)) if self.world.size > 1 else task.loss
-        # Batch norm needs two images. A rank that a tiny batch leaves without them repeats another's, at no weight.
+        # Batch norm needs two images. A rank with fewer reuses another rank's shard, with a loss weight of 0.
         working = min(self.world.size, recipe.batch_size // 2)
         self.rows = World(self.world.rank % working, working).shard(recipe.batch_size)
         self.weight = 1 / recipe.batch_size if self.world.rank < working else 0.0
@@ -67,11 +67,10 @@ class Trainer:
         with fast_kernels(model, recipe.winograd), self.task.auxiliary.attached(model), progress("Training") as update:
             for start, end in pace:
                 if int(self.epoch) > len(self.history.rows):
-                    is_due = recipe.validate_every and int(self.epoch) % recipe.validate_every == 0
-                    with self.final_weights() if is_due else nullcontext():
-                        score = (
-                            self.task.score(self.task.data.val).metrics[self.task.outputs.metric] if is_due else None
-                        )
+                    score = None
+                    if recipe.validate_every and int(self.epoch) % recipe.validate_every == 0:
+                        with self.final_weights():
+                            score = self.task.score(self.task.data.val).metrics[self.task.outputs.metric]
                     self.history.end_epoch(self.epoch, self.lr, score)
                 self.lr = tricks.learning_rate(
                     start, end, peak=recipe.lr, warmup_length=warmup, schedule=recipe.schedule
@@ -152,11 +151,8 @@ class Trainer:
 
     def recipe_as_run(self) -> Recipe:
         """The recipe that repeats these steps without a clock."""
-        return (
-            replace(self.timed.as_run(self.task.image_count), accumulate=self.recipe.accumulate)
-            if self.timed
-            else self.recipe
-        )
+        recipe = self.timed.as_run(self.task.image_count) if self.timed else self.recipe
+        return replace(recipe, accumulate=self.recipe.accumulate)
 
     def save(self) -> None:
         """All that the next step depends on; random draws are functions of the step. Nothing if training looks bad."""
@@ -167,12 +163,8 @@ class Trainer:
         tensors |= {f"optimizer/{name}": tensor for name, tensor in optimizer_tensors(self.optimizers)}
         tensors |= {f"average/{n}": tensor for n, tensor in enumerate(self.ema.averages if self.ema else ())}
         facts = {"step": self.step, "lr": self.lr, "scaler": self.scaler.state_dict(), "history": self.history.state()}
-        facts |= {
-            "recipe": vars(self.recipe),
-            "spec": vars(self.task.run.spec),
-            "pace": self.timed and self.timed.counts_up_to(self.step),
-        }
-        self.checkpointer.save(tensors, facts)
+        facts |= {"recipe": vars(self.recipe), "spec": vars(self.task.run.spec)}
+        self.checkpointer.save(tensors, facts | {"pace": self.timed and self.timed.counts_up_to(self.step)})
 
     def _restore(self, saved: Checkpoint) -> None:
         self.step, self.lr = saved.facts["step"], saved.facts["lr"]

@@ -21,14 +21,16 @@ def make_optimizers(
 
     An `auxiliary` head is trained as the model's own head is.
     """
+    body = set((model if backbone is None else backbone).parameters())
+    # Muon teaches new layers fastest, but on a pretrained backbone it costs more than it gains.
+    no_muon = replace(recipe, optimizer="adamw") if recipe.optimizer == "muon" else recipe
     optimizers = (
-        _backbone_and_head(model, recipe, set(backbone.parameters()))
-        if backbone
-        else _optimizers(model, recipe, set(model.parameters()))
+        _at_the_heads_rate(_optimizers(model, recipe, {*model.parameters()} - body), recipe) if backbone else []
     )
+    if any(parameter.requires_grad for parameter in body):
+        optimizers += _optimizers(model, no_muon if backbone and recipe.pretrained else recipe, body)
     if auxiliary:
-        for_a_head = replace(recipe, optimizer="adamw") if recipe.optimizer == "muon" else recipe
-        optimizers += _at_the_heads_rate(_optimizers(auxiliary, for_a_head, set(auxiliary.parameters())), recipe)
+        optimizers += _at_the_heads_rate(_optimizers(auxiliary, no_muon, set(auxiliary.parameters())), recipe)
     return optimizers
 
 
@@ -37,14 +39,6 @@ def _at_the_heads_rate(optimizers: list[Optimizer], recipe: Recipe) -> list[Opti
         for group in optimizer.param_groups:
             group["rate"] = (recipe.head_lr or recipe.lr) / recipe.lr
     return optimizers
-
-
-def _backbone_and_head(model: nn.Module, recipe: Recipe, body: set[nn.Parameter]) -> list[Optimizer]:
-    # Muon teaches new layers fastest, but on pretrained ones it costs more than it gains.
-    gentle = replace(recipe, optimizer="adamw") if recipe.optimizer == "muon" and recipe.pretrained else recipe
-    of_the_head = _at_the_heads_rate(_optimizers(model, recipe, set(model.parameters()) - body), recipe)
-    is_trained = any(parameter.requires_grad for parameter in body)
-    return of_the_head + (_optimizers(model, gentle, body) if is_trained else [])
 
 
 def _optimizers(model: nn.Module, recipe: Recipe, among: set[nn.Parameter]) -> list[Optimizer]:

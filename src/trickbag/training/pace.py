@@ -59,7 +59,7 @@ class TimedPace:
         return not self.ended_early and not any(self.counts[PHASES * 3 // 4 :])
 
     def __iter__(self) -> Iterator[Span]:
-        # Only the leader reads its clock, so all ranks take the same steps.
+        # Only rank 0 reads its clock, so all ranks take the same steps.
         phases = self._phases() if self.world.is_main else iter(())
         while (phase := self.world.all_reduce_max(next(phases, -1))) >= 0:
             self.counts[phase] += 1

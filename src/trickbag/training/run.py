@@ -65,14 +65,11 @@ def final_score(task: Task, with_test: bool) -> Score:
 def save_run(task: Task, trainer: Trainer, folder: Path) -> Run:
     """Score the trained model, and turn it into a finished run folder."""
     history = trainer.whole_history()
-    keep_the_better(task, trainer.epoch)
+    revert_if_worse(task, trainer.epoch)
     data, score = task.data, final_score(task, with_test=True)
     metrics = score.metrics | task.calibrate(score)
-    metrics |= {
-        "classes": data.classes,
-        "train_images": task.image_count,
-        "trained_on": task.setup.seen.count_trained(data.val.digests),
-    }
+    metrics |= {"classes": data.classes, "train_images": task.image_count}
+    metrics |= {"trained_on": task.setup.seen.trained.count(data.val.digests)}
     metrics |= {"unreadable": len(data.unreadable), "leaked": len(data.leaked)}
     metrics |= {"steps": trainer.step, "resumed_from_step": trainer.first_step}
     task.run.path = folder
@@ -81,7 +78,7 @@ def save_run(task: Task, trainer: Trainer, folder: Path) -> Run:
     return task.run
 
 
-def keep_the_better(task: Task, epochs: float) -> None:
+def revert_if_worse(task: Task, epochs: float) -> None:
     """Put the starting weights back if a short run has made them worse. Training images decide."""
     setup = task.setup
     if epochs >= setup.epochs_to_recover:
@@ -89,15 +86,12 @@ def keep_the_better(task: Task, epochs: float) -> None:
     chosen = stream(0, "comparison").permutation(task.image_count) < images_to_compare(task)
     images = as_views(task.data.train.where(chosen), task.data.preprocess, task.cache_zoom(task.recipe))
     after, trained = task.score(images).metrics, copy.deepcopy(task.model.state_dict())
-    task.model.load_state_dict(
-        task.initial_model(task.run.spec, task.recipe, setup.start, task.data.classes).state_dict()
-    )
+    initial = task.initial_model(task.run.spec, task.recipe, setup.start, task.data.classes)
+    task.model.load_state_dict(initial.state_dict())
     before, metric = task.score(images).metrics, task.outputs.metric
-    if task.outputs.loss_in_score(before, after) > _POINTS_OF_NOISE:
-        note(
-            f"Keeping the starting weights: {metric} on training images went from {before[metric]:.1f} "
-            f"to {after[metric]:.1f}."
-        )
+    if task.outputs.metric_drop(before, after) > _POINTS_OF_NOISE:
+        change = f"from {before[metric]:.1f} to {after[metric]:.1f}"
+        note(f"Keeping the starting weights: {metric} on training images went {change}.")
     else:
         task.model.load_state_dict(trained)
 

@@ -23,7 +23,7 @@ from ..planning.plan import Plan, adjust_to_data, on_another_machine, plan
 from ..planning.start import Start, open_start
 from ..planning.survey import survey
 from ..recipe import OPTIONS, PRESETS, Recipe, Request
-from ..recipe.options import MACHINE, parse_options, spell
+from ..recipe.options import MACHINE, spell
 from ..runs.folder import SPLIT, weights_digest
 from ..runs.metadata import Fingerprints, Metadata, SeenImages, data_identity
 from ..runs.split_file import read_seen
@@ -36,19 +36,19 @@ from .task import Task
 _ALWAYS_ANNOUNCED = {"size", "resize", "epochs", "batch_size", "optimizer", "lr", "schedule"}
 
 
-class FeatureMemo:
+class FeatureCache:
     """The frozen stages' output, which no seed changes. Only the last run's is kept, to bound the memory."""
 
     def __init__(self) -> None:
         self._kept: tuple[object, Tensor, float] | None = None
         self.seconds_saved = 0.0
 
-    def keep(self, frame: object, features: Tensor, seconds: float) -> None:
-        self._kept = frame, features, seconds
+    def put(self, key: object, features: Tensor, seconds: float) -> None:
+        self._kept = key, features, seconds
 
-    def recall(self, frame: object, first_rows: Tensor) -> Tensor | None:
-        """`frame` says how the images are cut. That the first rows are equal shows that the stages are."""
-        if self._kept and self._kept[0] == frame and torch.equal(self._kept[1][: len(first_rows)], first_rows):
+    def get(self, key: object, first_rows: Tensor) -> Tensor | None:
+        """`key` stands for the preprocessing. Equal features for the first batch imply the same frozen weights."""
+        if self._kept and self._kept[0] == key and torch.equal(self._kept[1][: len(first_rows)], first_rows):
             self.seconds_saved += self._kept[2]
             return self._kept[1]
         self._kept = None
@@ -59,7 +59,7 @@ class DatasetCache:
     """The runs of a study share one, which spares each a look at every file. It keeps only the last data set."""
 
     def __init__(self, index: Index) -> None:
-        self.index, self.near_copies, self.features = index, True, FeatureMemo()
+        self.index, self.near_copies, self.features = index, True, FeatureCache()
         self._settings: object = None
         self._data: Dataset | None = None
         self._checksum: int | None = None
@@ -97,7 +97,7 @@ class Setup:
     hardware: Hardware
     start: Start | None
     known: Fingerprints  # The pictures that the starting weights or the teacher were trained on.
-    features: FeatureMemo
+    features: FeatureCache
     plan: Plan | None  # A resumed run has none.
 
     @cached_property
@@ -106,7 +106,7 @@ class Setup:
 
     @property
     def epochs_to_recover(self) -> float:
-        """A shorter run carries on from a trained model, and could leave it worse."""
+        """Fine-tuning for fewer epochs than this may make the initial model worse."""
         return self.start.epochs_to_recover(self.recipe, self.data.classes) if self.start else 0
 
     def inventory(self) -> Entries:
@@ -123,12 +123,9 @@ class Setup:
 
     def warnings(self) -> list[str]:
         """What makes the score misleading."""
-        overlap = self.known and self.seen.count_trained(self.data.val.digests + self.data.test.digests)
-        return (
-            [f"The start or the teacher has learnt {overlap:,} of the scored images: the score will be too high."]
-            if overlap
-            else []
-        )
+        overlap = self.seen.trained.count(self.data.val.digests + self.data.test.digests) if self.known else 0
+        text = f"The start or the teacher has learnt {overlap:,} of the scored images: the score will be too high."
+        return [text] if overlap else []
 
 
 def set_up(request: Request, datasets: DatasetCache, hardware: Hardware, deadline: Deadline | None = None) -> Task:
@@ -155,7 +152,7 @@ def restore(
     if "spec" in saved.facts:
         spec = ModelSpec(**saved.facts["spec"])
     else:  # Release 0.1.0 stored none. With every option given, the planner has nothing else to choose.
-        held = Request(from_file=parse_options(vars(recipe) | {"time": None}))
+        held = Request(from_file=recipe.settings())
         spec = plan(held, task_class(recipe.task).rules, survey(datasets.index, held), hardware).spec
     return _with_model(recipe, spec, start, known, datasets, data, hardware, None)
 
@@ -204,11 +201,8 @@ def _with_model(
     metadata = Metadata(
         data.classes, data.preprocess, 1.0, recipe.task, index.legend, recipe.masks, recipe.ignore or ()
     )
-    return task(
-        Setup(
-            recipe, Run(Path(), model, spec, metadata), index, data, hardware, start, known, datasets.features, planned
-        )
-    )
+    run = Run(Path(), model, spec, metadata)
+    return task(Setup(recipe, run, index, data, hardware, start, known, datasets.features, planned))
 
 
 def _already_trained_on(recipe: Recipe, start: Start | None) -> Fingerprints:

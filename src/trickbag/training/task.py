@@ -39,14 +39,14 @@ class Score:
     is_finite: bool
     # For a study's intervals: values whose mean is the headline score, and which vary as it would on other images.
     # One for each image, or jackknife pseudo-values of blocks of them; in the same order in every run.
-    samples: Callable[[], list[float]]
-    groups: list[str | None] | None = None  # Samples of one group are not independent.
+    pseudo_values: Callable[[], list[float]]
+    groups: list[str | None] | None = None  # Values of one group are not independent.
 
 
 class Task(ABC):
     """The class says how to plan and build a model. An instance makes one run's batches, losses, scores and report.
 
-    `rows` are places in a step's global batch. Draw for the whole batch, and ranks will compute what one process would.
+    `rows` indexes a step's global batch. Draw random numbers for all of it, so that no result depends on world size.
     """
 
     rules: Rules  # The planner's defaults.

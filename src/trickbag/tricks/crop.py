@@ -10,12 +10,7 @@ _TRIES = 10
 
 
 def crop_boxes(
-    shapes: np.ndarray,
-    min_area: float = 0.08,
-    *,
-    aspect: float = 1.0,
-    stretch: float = 4 / 3,
-    rng: Rng = None,
+    shapes: np.ndarray, min_area: float = 0.08, *, aspect: float = 1.0, stretch: float = 4 / 3, rng: Rng = None
 ) -> np.ndarray:
     """For each (height, width), a box of `min_area` to all of the image.
 

@@ -10,7 +10,7 @@ from rectangles import coco, make_boxes, make_masks, save_turned, voc_object, wr
 from trickbag import InputError
 from trickbag.data import index as index_module
 from trickbag.data.dataset import training_classes
-from trickbag.data.options import DataOptions
+from trickbag.data.index import DataOptions
 from trickbag.data.readers import read_index
 
 CAT = ("cat", 2, 3, 12, 13)
@@ -355,6 +355,7 @@ def test_voc_counts_pixels_from_1_unless_a_corner_shows_otherwise(tmp_path, stat
     [
         ({"attributes": {"rotation": 90.0}}, (13, 4, 17, 16)),
         ({"attributes": {"rotation": "180", "occluded": True}}, (9, 8, 21, 12)),
+        ({"angle": "front"}, (9, 8, 21, 12)),
         ({"rotation": 315}, (15 - 32**0.5, 10 - 32**0.5, 15 + 32**0.5, 10 + 32**0.5)),
         ({"bbox": [9, 8, 21, 12], "bbox_mode": 0, "angle": 0}, (9, 8, 21, 12)),
     ],

@@ -12,7 +12,7 @@ from rectangles import save_turned, scene, with_palette, write
 
 from trickbag import InputError
 from trickbag.data.annotations.pixels import class_map
-from trickbag.data.options import DataOptions
+from trickbag.data.index import DataOptions
 from trickbag.data.readers import masks as masks_module
 from trickbag.data.readers import read_index
 
@@ -173,6 +173,12 @@ def test_noise_near_black_and_white_means_what_the_list_says_of_those(tmp_path):
 def test_a_thin_outline_is_no_blur(tmp_path, outline, inside, classes):
     mask = np.where(disc(), inside, np.roll(disc(), 1, 0) * outline).astype(np.uint8)
     assert read(lay_out(tmp_path, mask))[0] == classes.split()
+
+
+@pytest.mark.parametrize("numbers", [(11, 81, 82), (0, 100, 101, 102), (0, 253, 254)])
+def test_classes_with_close_numbers_are_no_blur(tmp_path, numbers):
+    stripes = np.tile(np.array(numbers, np.uint8).repeat(12), (32, 1))
+    assert read(lay_out(tmp_path, stripes))[0] == list(map(str, numbers))
 
 
 def test_masks_of_1_beside_masks_of_255_are_refused(tmp_path):

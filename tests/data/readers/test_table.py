@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from trickbag.data.options import DataOptions
+from trickbag.data.index import DataOptions
 from trickbag.data.readers import read_index
 from trickbag.errors import InputError
 
@@ -123,6 +123,10 @@ def test_multi_label_is_refused_with_its_line(table, row):
         ("path,path,label\nimg/c.png,img/007.jpg,a\n", "line 1: .*twice"),
         ("image,label\nimg/c.png,masks/c.png\n", "line 2: .* is a file, not a class"),
         ("image,label\nimg/007.jpg,007.XML\n", "line 2: .* is a file, not a class"),
+        ("path,label,test\nimg/c.png,a,0\nimg/007.jpg,b,1\n", "may or may not say which rows are held out"),
+        ("path,label,startX,startY,endX,endY\nimg/c.png,a,1,2,3,4\n", "table of boxes"),
+        ("path,label,x_top_left,y_top_left,w,h\nimg/c.png,a,1,2,3,4\n", "table of boxes"),
+        ("path,target\nimg/c.png,$1.37\nimg/007.jpg,$10.96\n", "regression"),
         ("img/c.png,a\n", "no header"),
         ("path,cat,dog\nimg/c.png,1,0\n", "no header"),
         ("", "no header"),

@@ -21,8 +21,8 @@ def batches_of(root, **options):
     recipe, index = Recipe(size=(96, 96), batch_size=8, flip=True, **options), read_index(root)
     data = prepare(index, Preprocess(recipe.size, recipe.resize), 1.2, None)
     if index.task == "detect":
-        return BoxBatches(data.train, data, recipe, CPU)
-    return MaskBatches(data.train, data, recipe, CPU, index.legend, stride=1)
+        return BoxBatches(data, recipe, CPU)
+    return MaskBatches(data, recipe, CPU, index.legend, stride=1)
 
 
 def painted(image, name):

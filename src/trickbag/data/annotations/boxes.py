@@ -63,12 +63,8 @@ def rotated(box: Box, fields: Mapping[str, Any]) -> Box:
     left, top, right, bottom = box.corners
     cos, sin = (abs(round(part(math.radians(degrees)), 12)) for part in (math.cos, math.sin))
     width, height = abs(right - left), abs(bottom - top)
-    x, y, across, down = (
-        (left + right) / 2,
-        (top + bottom) / 2,
-        (width * cos + height * sin) / 2,
-        (width * sin + height * cos) / 2,
-    )
+    x, y = (left + right) / 2, (top + bottom) / 2
+    across, down = (width * cos + height * sin) / 2, (width * sin + height * cos) / 2
     return box._replace(corners=(x - across, y - down, x + across, y + down))
 
 

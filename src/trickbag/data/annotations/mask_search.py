@@ -47,11 +47,8 @@ def image_names(mask: str) -> list[str]:
 def within_the_data(tree: Folder, choice: str) -> str:
     """--masks may be a path from anywhere. It is stored without the folders above the data."""
     path, root = Path(choice).expanduser().resolve(), tree.path.resolve()
-    return (
-        path.relative_to(root).as_posix()
-        if (path.is_dir() or Path(choice).expanduser().is_absolute()) and path.is_relative_to(root)
-        else choice
-    )
+    is_a_path = path.is_dir() or Path(choice).expanduser().is_absolute()
+    return path.relative_to(root).as_posix() if is_a_path and path.is_relative_to(root) else choice
 
 
 def chosen_masks(tree: Folder, choice: str) -> list[str]:
@@ -59,9 +56,8 @@ def chosen_masks(tree: Folder, choice: str) -> list[str]:
     parts = PurePath(choice.replace("\\", "/").lower()).parts
     folders = [folder for folder in tree.walk() if tuple(map(str.lower, folder.path.parts[-len(parts) :])) == parts]
     found = [image for folder in folders if folder is not tree for image in folder.all_images()]
-    return list(dict.fromkeys(found)) or [
-        image for image in tree.all_images() if parts and PurePath(image).match(choice)
-    ]
+    matching = (image for image in tree.all_images() if parts and PurePath(image).match(choice))
+    return list(dict.fromkeys(found or matching))
 
 
 def refuse_further_masks(tree: Folder, masks: dict[str, str], described: set[str]) -> None:

@@ -27,11 +27,7 @@ _HEADERS_READ = 100
 
 
 def cached(
-    paths: Sequence[Location],
-    preprocess: Preprocess,
-    zoom: float | None,
-    title: str,
-    deadline: Deadline | None = None,
+    paths: Sequence[Location], preprocess: Preprocess, zoom: float | None, title: str, deadline: Deadline | None = None
 ) -> ImageStore:
     """The images' views, or with `zoom` their training sources: from the cache, through it, or streamed."""
     if not paths:

@@ -11,8 +11,7 @@ from ...console import note
 from ...errors import InputError, some_of
 from ..annotations.legend import Legend
 from ..demo import demo_folder
-from ..index import Index, Sample, SplitName, check_class_count, loosely, split_named
-from ..options import DataOptions
+from ..index import DataOptions, Index, Sample, SplitName, check_class_count, loosely, split_named
 from ..scan import is_folder
 from ..tables.groups import with_groups
 from .base import METADATA, DataPath, Reader

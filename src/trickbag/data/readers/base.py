@@ -18,8 +18,7 @@ from ..annotations.legend import Legend
 from ..annotations.mask_search import mask_files, photos_in, several_masks
 from ..annotations.samples import Annotated
 from ..folder_names import parsed, split_of_folder
-from ..index import Index, Sample, evenly_spaced, loosely
-from ..options import DataOptions
+from ..index import DataOptions, Index, Sample, evenly_spaced, loosely
 from ..scan import Folder, scan, stem_of
 
 METADATA = "metadata.csv"

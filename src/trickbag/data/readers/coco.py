@@ -95,10 +95,8 @@ def _boxes_by_image(content: dict[str, Any]) -> dict[str, list[Box]]:
 def _box(label: Any, annotation: dict[str, Any]) -> Box:
     attributes = annotation.get("attributes")
     fields = (attributes if isinstance(attributes, dict) else {}) | annotation
-    difficult, crowd = (
-        fields.get("ignore") in (1, "1") or fields.get("difficult") in (1, "1"),
-        fields.get("iscrowd") in (1, "1"),
-    )
+    ignore, difficult, crowd = (fields.get(flag) in (1, "1") for flag in ("ignore", "difficult", "iscrowd"))
+    difficult |= ignore
     box = make_box(label, fields.get("bbox") or [], difficult=difficult and not crowd, crowd=crowd)
     left, top, width, height = box.corners
     if (mode := str(fields.get("bbox_mode", 1)).lower()) not in _ARE_CORNERS:

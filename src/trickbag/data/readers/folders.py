@@ -11,8 +11,7 @@ from ...console import note
 from ...errors import InputError, some_of
 from ..annotations.mask_search import look_like_masks
 from ..folder_names import parsed, splits_among
-from ..index import Index, Sample, SplitName, loosely, nfc, split_named
-from ..options import DataOptions
+from ..index import DataOptions, Index, Sample, SplitName, loosely, nfc, split_named
 from ..scan import FORMAT_NAMES, Folder, stem_of
 from ..tables.splits import with_listed_splits
 from .base import METADATA, DataPath, labelled_index, refuse_unread_formats
@@ -170,11 +169,8 @@ def _read_classes(folder: Folder, options: DataOptions, split: SplitName | None)
     if tables := [*_tables_in(folder), *filter(None, map(_metadata_in, classes))]:
         note(f"Taking the labels from the names of the folders, not from {some_of(tables, 3)}.")
     samples = list(by_target.values())
-    return (
-        samples
-        if split
-        else next(filter(None, (with_listed_splits(samples, table) for table in _tables_in(folder))), samples)
-    )
+    listed = (with_listed_splits(samples, table) for table in _tables_in(folder) if not split)
+    return next(filter(None, listed), samples)
 
 
 def _inner_names(folder: Folder) -> set[str]:

@@ -10,23 +10,14 @@ from typing import Any, NamedTuple
 
 from ...console import note
 from ...errors import InputError, some_of
+from ..annotations import mask_search
 from ..annotations.files import Images, Photo, SplitLists, read_headers, split_of_path, turns_of_labels
 from ..annotations.legend import IGNORED, LEGEND, Legend, Value, find_legend
-from ..annotations.mask_search import (
-    chosen_masks,
-    image_names,
-    photos_in,
-    refuse_further_masks,
-    within_the_data,
-    without_last_word,
-)
-from ..annotations.pixels import Tone, read_mask
+from ..annotations.pixels import Tone, edge_counts, nearest_tones, read_mask
 from ..annotations.samples import Masked
-from ..annotations.two_tone import edge_counts, nearest_tones
 from ..cache.catalog import remembered
 from ..decode import Header
-from ..index import Index, SplitName
-from ..options import DataOptions
+from ..index import DataOptions, Index, SplitName
 from ..scan import Folder
 from .base import DataPath, annotated_index
 
@@ -71,14 +62,14 @@ class MaskFolders:
 
     def read(self, data: DataPath) -> Index:
         tree, given = data.tree, data.options.masks
-        choice = given and within_the_data(tree, given)
-        chosen = chosen_masks(tree, choice) if choice else []
+        choice = given and mask_search.within_the_data(tree, given)
+        chosen = mask_search.chosen_masks(tree, choice) if choice else []
         if given and not chosen and given not in data.options.inherited:
             raise InputError(f"--masks {given} names no folder or pattern of images within {tree.path}.")
-        images = Images(tree.path, photos_in(tree, [*data.masks, *chosen]))
+        images = Images(tree.path, mask_search.photos_in(tree, [*data.masks, *chosen]))
         pairs = _pairs(tree, chosen or data.masks, images)
         if not chosen:
-            refuse_further_masks(tree, {pair.image: str(pair.mask) for pair in pairs}, images.described)
+            mask_search.refuse_further_masks(tree, {pair.image: str(pair.mask) for pair in pairs}, images.described)
         samples, legend = _samples(tree, pairs, data.options, data.legend)
         images.report_skipped()
         expected = "masks. Segmentation needs images/ beside masks/, or VOC's JPEGImages/ beside SegmentationClass/"
@@ -93,17 +84,13 @@ class MaskFolders:
 def _pairs(tree: Folder, masks: list[str], images: Images) -> list[_Pair]:
     def named_alike(mask: Path) -> str | None:
         split = split_of_path(mask, tree.path)
-        return next(filter(None, (images.find(stem, mask, split) for stem in image_names(mask.name))), None)
+        return next(filter(None, (images.find(stem, mask, split) for stem in mask_search.image_names(mask.name))), None)
 
     found = {mask: named_alike(mask) for mask in map(Path, masks)}
     if not any(found.values()):  # Both may have endings of their own, as 21_training.tif and 21_manual1.gif do.
-        counts, by_start = (
-            Counter(map(without_last_word, images.paths)),
-            {without_last_word(path): path for path in images.paths},
-        )
-        found = {
-            mask: by_start[start] if counts[start := without_last_word(mask.name)] == 1 else None for mask in found
-        }
+        counts = Counter(starts := list(map(mask_search.without_last_word, images.paths)))
+        by_start = {start: path for start, path in zip(starts, images.paths, strict=True) if counts[start] == 1}
+        found = {mask: by_start.get(mask_search.without_last_word(mask.name)) for mask in found}
     lists = SplitLists(tree, "segmentation")
     pairs = (
         _Pair(str(image), mask, images.pair(mask, image, lists.splits(mask, Path(image or mask).stem)))

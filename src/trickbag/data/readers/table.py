@@ -9,8 +9,7 @@ from pathlib import Path
 
 from ...console import note
 from ...errors import InputError, some_of
-from ..index import Index, Sample, SplitName, check_class_count, nfc
-from ..options import DataOptions
+from ..index import DataOptions, Index, Sample, SplitName, check_class_count, nfc
 from ..scan import IMAGE_EXTENSIONS, stem_of
 from ..tables.columns import (
     FALLBACK_LABEL_NAMES,
@@ -30,6 +29,7 @@ from .base import DataPath, labelled_index
 TABLE_EXTENSIONS = (".csv", ".tsv")
 
 _NUMBER = re.compile(r"[-+\N{MINUS SIGN}$€£]*(?P<digits>[\d.,]*\d)(e(?P<power>[-+]?\d+))?( ?([%€°]|°c|[kcmµ]?[mgls]))?")
+_DECIMALS = re.compile(r"[.,]0*[1-9]\d*$")
 _ONE_LABEL = "Multi-label data is not supported"
 
 
@@ -87,16 +87,14 @@ def read_table(path: Path, options: DataOptions, folder_split: SplitName | None 
             continue
         file = files.find(listed)
         if file is None:
-            raise sheet.error(
-                line,
-                f"there is no file {listed!r}. Paths are relative to {path.parent}; "
-                "correct the path, or delete the row.",
-            )
+            fix = f"Paths are relative to {path.parent}; correct the path, or delete the row."
+            raise sheet.error(line, f"there is no file {listed!r}. {fix}")
         sample = Sample(file, label, split)
         if (first := first_seen.setdefault(file, sample)) is sample:
             first_lines.append(line)
         elif sample.label != first.label:
-            raise _contradiction(sheet, line, sample, first_lines[list(first_seen).index(file)], first)
+            both = f"the label {label!r}, but {first.label!r} on line {first_lines[list(first_seen).index(file)]}"
+            raise sheet.error(line, f"{file} has {both}. {_ONE_LABEL}: keep one of the rows.")
         elif sample != first:
             in_a_second_split.add(sample)
 
@@ -136,33 +134,18 @@ def _is_header(cells: list[str]) -> bool:
 
 def _label_column(sheet: Sheet) -> int:
     """Several label columns are accepted only if they say the same, as a class's name and number do."""
-    chosen, *others = _label_columns(sheet.header.cells)
+    chosen, *others = _label_columns(header := sheet.header.cells)
     for other in others:
-        forward: dict[str, str] = {}
-        backward: dict[str, str] = {}
-        for line, cells in sheet.rows:
-            ours, theirs = cells[chosen], cells[other]
-            if theirs and (forward.setdefault(ours, theirs), backward.setdefault(theirs, ours)) != (
-                theirs,
-                ours,
-            ):
-                raise _several_label_columns(sheet, line, chosen, other)
+        forward, backward = dict[str, str](), dict[str, str]()
         # "label2", or a second "label", is a further label even where it happens to follow the first.
-        stems = {re.sub(r"[\W\d_]", "", sheet.header.cells[at].casefold()) for at in (chosen, other)}
-        if len(stems) == 1:
-            for line, cells in sheet.rows:
-                if cells[other] not in ("", cells[chosen]):
-                    raise _several_label_columns(sheet, line, chosen, other)
+        is_a_second = len({re.sub(r"[\W\d_]", "", header[at].casefold()) for at in (chosen, other)}) == 1
+        for line, ours, theirs in zip(sheet.lines, sheet.columns[chosen], sheet.columns[other], strict=True):
+            expected = ours if is_a_second else forward.get(ours, theirs)
+            if theirs and (forward.setdefault(ours, expected) != theirs or backward.setdefault(theirs, ours) != ours):
+                names = f"the columns {header[chosen]!r} and {header[other]!r}"
+                fix = "remove or rename the column that is not the class."
+                raise sheet.error(line, f"{names} give different labels. {_ONE_LABEL}: {fix}")
     return chosen
-
-
-def _several_label_columns(sheet: Sheet, line: int, first: int, second: int) -> InputError:
-    header = sheet.header.cells
-    return sheet.error(
-        line,
-        f"the columns {header[first]!r} and {header[second]!r} give different labels. "
-        f"{_ONE_LABEL}: remove or rename the column that is not the class.",
-    )
 
 
 def refuse_geometry(path: Path, sheet: Sheet | None = None) -> None:
@@ -181,11 +164,7 @@ def refuse_geometry(path: Path, sheet: Sheet | None = None) -> None:
 def _refuse_measurements(sheet: Sheet, label_at: int, labels: set[str]) -> None:
     """Whole numbers are classes. A few words among measurements, such as NA, change nothing."""
     numbers = [match for label in sorted(labels) if (match := _NUMBER.fullmatch(label.lower()))]
-    fractions = [
-        match.string
-        for match in numbers
-        if re.search(r"[.,]0*[1-9]\d*$", match["digits"]) or "-" in (match["power"] or "")
-    ]
+    fractions = [each.string for each in numbers if _DECIMALS.search(each["digits"]) or "-" in (each["power"] or "")]
     if fractions and len(numbers) > len(labels) / 2:
         raise InputError(
             f"The column {sheet.header.cells[label_at]!r} of {sheet.path} holds numbers such as "
@@ -206,11 +185,8 @@ def _refuse_odd_labels(sheet: Sheet, label_at: int) -> None:
     first_lines = dict(zip(reversed(sheet.columns[label_at]), reversed(sheet.lines), strict=True))
     for label, line in sorted(first_lines.items(), key=lambda item: item[1]):
         if label.lower().endswith((*IMAGE_EXTENSIONS, ".txt", ".xml", ".json")) and re.search(r"[/\\\d]", label):
-            raise sheet.error(
-                line,
-                f"the label {label!r} is a file, not a class. For boxes or masks, give the folder with them and "
-                "the images.",
-            )
+            fix = "For boxes or masks, give the folder with them and the images."
+            raise sheet.error(line, f"the label {label!r} is a file, not a class. {fix}")
         # Commas and spaces occur in ordinary names ("tench, Tinca tinca"), so they need more evidence.
         by_comma, by_space = re.split(r"\s*,\s*", label), re.split(r"[\s/+&]+", label)
         if (
@@ -218,16 +194,5 @@ def _refuse_odd_labels(sheet: Sheet, label_at: int) -> None:
             or (len(by_comma) > 1 and any(part and part in first_lines for part in by_comma))
             or (len(by_space) > 1 and all(part and part in first_lines for part in by_space))
         ):
-            raise sheet.error(
-                line,
-                f"{label!r} looks like several labels. {_ONE_LABEL}: keep one label, "
-                "or join the words with _ if they name one class.",
-            )
-
-
-def _contradiction(sheet: Sheet, line: int, sample: Sample, first_line: int, first: Sample) -> InputError:
-    return sheet.error(
-        line,
-        f"{sample.path} has the label {sample.label!r}, but {first.label!r} on line {first_line}. "
-        f"{_ONE_LABEL}: keep one of the rows.",
-    )
+            fix = "keep one label, or join the words with _ if they name one class."
+            raise sheet.error(line, f"{label!r} looks like several labels. {_ONE_LABEL}: {fix}")

@@ -27,6 +27,7 @@ _GEOMETRY = (
         ".*(ymin|miny|y1|top|y0|starty|ystart)",
         ".*(xmax|maxx|x2|right|x1|width|endx|xend)|w",
     ),
+    ("x(topleft|tl)|topleftx", "y(topleft|tl)|toplefty"),
     ("(b?box)?(x|cx|xc|xcent(er|re)|cent(er|re)x)", "(b?box)?(y|cy|yc|ycent(er|re)|cent(er|re)y)", "(b?box)?(w|width)"),
     ("b?box(es)?|boundingbox(es)?|encodedpixels|rle|rlemask|polygons?|segmentation|keypoints|regionshapeattributes",),
 )

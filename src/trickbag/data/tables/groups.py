@@ -27,9 +27,10 @@ _SOURCES = (
     "site|hospital|clinic|center|centre|institution|location|camera|scanner|device|scene|session|batch|lot|plate|well"
     "|wafer|animal|user|author|writer|photographer|driver|sample|recording|track|fold|kfold"
 )
-_ID, _NUMBER = "ids?|uid|uuid|instanceuid|identifier|hash", "no|nr|num|number|name|code|key|idx|index"
-_CERTAIN = re.compile(f"(id|anon)?({_PEOPLE})s?({_ID}|{_NUMBER})?|({_OCCASIONS})({_ID})|mrn|pid")
+_ID, _NUMBER = "ids?|uid|uuid|instanceuid|identifier|hash", "no|nr|num|number|name|code|key|idx|index|ref"
+_CERTAIN = re.compile(f"(id|anon)?({_PEOPLE})s?({_ID}|{_NUMBER})?(anon)?|({_OCCASIONS})({_ID})|mrn|pid")
 _POSSIBLE = re.compile(f"({_OCCASIONS}|{_SOURCES})s?({_ID}|{_NUMBER})?")
+_ENDS_IN_ID = re.compile(r"(?i:[\W_]id)$|[a-z]I[Dd]$")
 _IN_A_PATH = re.compile(
     r"(?<![a-z])(patient|subject|subj|sub|person|participant|case|study|video|clip|seq|sequence|slide)"
     r"[-_ ]?(?:id)?[-_ ]?(\d+)"
@@ -53,9 +54,7 @@ def group_columns(header: list[str], chosen: Sequence[str]) -> dict[int, bool]:
     found = {}
     for at, cell in enumerate(header):
         name = plain(re.sub(r"\(.*\)", "", cell))
-        if at not in taken and (
-            _CERTAIN.fullmatch(name) or _POSSIBLE.fullmatch(name) or re.search(r"(?i:[\W_]id)$|[a-z]I[Dd]$", cell)
-        ):
+        if at not in taken and (_CERTAIN.fullmatch(name) or _POSSIBLE.fullmatch(name) or _ENDS_IN_ID.search(cell)):
             found[at] = bool(_CERTAIN.fullmatch(name))
     return found
 
@@ -72,15 +71,9 @@ def with_groups(index: Index, tables: Iterable[Path], chosen: Sequence[str]) -> 
     candidates = [*columns.values(), *([] if chosen else _read_paths(index))]
     used: list[_Column] = []
     groups: dict[str, str] = {}
-    for column in sorted(
-        candidates, key=lambda column: (not column.is_certain, not re.search(_PEOPLE, plain(column.name)))
-    ):
-        joined = _joined([*used, column])
-        if (
-            chosen
-            or (column.is_certain and not used)
-            or (_links_more(joined, groups) and _can_be_split(index.samples, joined))
-        ):
+    for column in sorted(candidates, key=lambda each: (not each.is_certain, not re.search(_PEOPLE, plain(each.name)))):
+        joined, is_required = _joined([*used, column]), chosen or (column.is_certain and not used)
+        if is_required or (_links_more(joined, groups) and _can_be_split(index.samples, joined)):
             used, groups = [*used, column], joined
         elif _links_more(joined, groups):
             note(f"Not grouping the images by {column.name}: the data cannot be split along it.")
@@ -102,11 +95,8 @@ def _read_columns(table: Path, samples: list[Sample], chosen: Sequence[str]) -> 
         known = {cell for cell in set(sheet.columns[at]) if plain(cell) not in _MISSING and not is_error_value(cell)}
         is_a_flag = len(known) == 2 and all(cell.casefold() in YES_OR_NO for cell in known)
         rows = zip(files, sheet.columns[at], strict=True)
-        yield _Column(
-            sheet.header.cells[at],
-            is_certain and not is_a_flag,
-            {file: nfc(cell) for file, cell in rows if file and cell in known},
-        )
+        values = {file: nfc(cell) for file, cell in rows if file and cell in known}
+        yield _Column(sheet.header.cells[at], is_certain and not is_a_flag, values)
 
 
 def _read_paths(index: Index) -> list[_Column]:

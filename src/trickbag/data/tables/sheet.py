@@ -45,11 +45,8 @@ def read_sheet(path: Path, is_header: Callable[[list[str]], bool]) -> Sheet | No
     for delimiter in _DELIMITERS:
         top = islice(_parse(path, text, delimiter, strict=False), _MAX_ROWS_ABOVE_HEADER)
         if header := next((row for row in top if is_header(row.cells)), None):
-            rows = (
-                row
-                for row in _parse(path, text, delimiter, strict=True)
-                if row.line > header.line and row.cells != header.cells and not _is_comment(row)
-            )
+            below = (row for row in _parse(path, text, delimiter, strict=True) if row.line > header.line)
+            rows = (row for row in below if row.cells != header.cells and not _is_comment(row))
             return _by_columns(path, header, rows)
     return None
 
@@ -60,12 +57,9 @@ def _by_columns(path: Path, header: Row, rows: Iterator[Row]) -> Sheet:
     shared: dict[str, str] = {}  # Labels and splits repeat.
     while some := list(islice(rows, _ROWS_AT_A_TIME)):
         if long := next((row for row in some if len(row.cells) > len(columns)), None):
-            raise _error(
-                path,
-                long.line,
-                f"{len(long.cells)} fields under a header of {len(columns)}. Put quotes around a field that holds the "
-                "delimiter, and give each image one label: multi-label data is not supported.",
-            )
+            fault = f"{len(long.cells)} fields under a header of {len(columns)}"
+            fix = "Put quotes around a field that holds the delimiter, and give each image one label"
+            raise _error(path, long.line, f"{fault}. {fix}: multi-label data is not supported.")
         starts, records = zip(*some, strict=True)
         lines.extend(starts)
         if len(shared) > _MAX_SHARED_CELLS:

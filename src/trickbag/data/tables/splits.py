@@ -17,7 +17,7 @@ from .sheet import Sheet, read_sheet
 _FALLBACK_NAMES = ("set", "subset", "dataset", "partition")  # Only where they hold split names.
 _FLAG = re.compile(
     r"(?:is|in|for|use|usefor)?(train|training|val|valid|validation|test|testing|holdout|heldout|eval)"
-    r"(?:set|split|image|img|flag|data)?"
+    r"(?:set|split|image|img|sample|flag|data)?"
 )
 _AMBIGUOUS_FLAGS = ("test", "valid", "traintest", "trainval", "testtrain")  # A lab test's result, or which is 1?
 _MAX_SPELLINGS = 50  # A column with more values is no split.
@@ -92,11 +92,8 @@ def with_listed_splits(samples: list[Sample], table: Path) -> list[Sample] | Non
     with suppress(InputError):  # It need not be about these images.
         if sheet := read_sheet(table, lambda cells: len(cells) > 1 and bool(columns_named(cells, PATH_NAMES))):
             at, splits = read_splits(sheet, next(iter(columns_named(sheet.header.cells, LABEL_NAMES)), None))
-            listed = (
-                dict(zip(files_of_rows(sheet, {sample.path for sample in samples}), splits, strict=True))
-                if at is not None
-                else {}
-            )
+            files = files_of_rows(sheet, {sample.path for sample in samples}) if at is not None else ()
+            listed = dict(zip(files, splits, strict=False))
             if listed.keys() - {None}:
                 note(f"Taking the splits from {table}.")
                 return [replace(sample, split=listed.get(sample.path, "train")) for sample in samples]

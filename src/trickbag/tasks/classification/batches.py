@@ -33,7 +33,7 @@ class LabelBatches(Batches):
         """The box of each cached image that prediction sees."""
         shapes = self.shapes[chosen]
         if zoom_for(self.recipe) == 1 or self.recipe.resize != "crop":
-            return _whole(shapes)
+            return self.whole_boxes(chosen)
         sides = (shapes / self.recipe.size).min(1, keepdims=True) * self.recipe.size
         return np.hstack([(shapes - sides) / 2, sides])
 
@@ -44,7 +44,7 @@ class LabelBatches(Batches):
         """
         recipe, rng = self.recipe, partial(stream, self.recipe.seed, step=step)
         chosen, flips = self.draw(step)
-        boxes = _whole(self.shapes[chosen])
+        boxes = self.whole_boxes(chosen)
         if recipe.crop_area and recipe.crop_area < 1:
             aspect = recipe.size[1] / recipe.size[0]
             boxes = tricks.crop_boxes(self.shapes[chosen], recipe.crop_area, aspect=aspect, rng=rng("crop"))
@@ -73,7 +73,3 @@ class LabelBatches(Batches):
         start, stop, _ = rows.indices(count)
         partners = int(bool(self.recipe.mixup or self.recipe.cutmix) and stop - start < count)
         return np.arange(start - partners, stop) % count, partners
-
-
-def _whole(shapes: np.ndarray) -> np.ndarray:
-    return np.hstack([np.zeros(shapes.shape), shapes])

@@ -39,15 +39,7 @@ _MIN_SAMPLES_TO_UNFREEZE, _MIN_SAMPLES_TO_UNFREEZE_ALL = 600, 6000  # Images tim
 
 MAX_FINE_TUNING_EPOCHS, MAX_SCRATCH_EPOCHS = 30.0, 200.0  # More would not help.
 _WORK_THAT_REPAYS_COMPILING = 2e16
-_CHANGE_PIXELS = (
-    "crop",
-    "color_jitter",
-    "pca_noise",
-    "trivial_augment",
-    "random_erasing",
-    "mixup",
-    "cutmix",
-)
+_CHANGE_PIXELS = ("crop", "color_jitter", "pca_noise", "trivial_augment", "random_erasing", "mixup", "cutmix")
 
 
 def classification_rules(draft: Draft, budget: Budget, hardware: Hardware) -> NetworkChoice:

@@ -24,9 +24,9 @@ class Labels(Outputs):
     def predict(self, output: np.ndarray, source: Source, options: PredictOptions) -> dict[str, Any]:
         chances = softmax(output[None])[0]
         best = {"label": self.classes[chances.argmax()], "probability": float(chances.max())}
-        return best | (
-            {"probabilities": dict(zip(self.classes, chances.tolist(), strict=True))} if options.probabilities else {}
-        )
+        if options.probabilities:
+            best["probabilities"] = dict(zip(self.classes, chances.tolist(), strict=True))
+        return best
 
     def compare(self, output: np.ndarray, sample: Sample) -> tuple[int, int]:
         """The label's rank among the answers, and the label: all the logits would fill the memory."""

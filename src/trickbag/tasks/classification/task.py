@@ -53,12 +53,8 @@ class Classification(Task):
         return MAX_FINE_TUNING_EPOCHS if pretrained else MAX_SCRATCH_EPOCHS
 
     def notes(self) -> list[str]:
-        if not self.teacher:
-            return brief(self.data)
-        return [
-            *brief(self.data),
-            f"The teacher scores {self._teacher_top1:.2f}% on the {len(self.data.val):,} validation images.",
-        ]
+        notes, images = brief(self.data), f"{len(self.data.val):,} validation images"
+        return [*notes, f"The teacher scores {self._teacher_top1:.2f}% on the {images}."] if self.teacher else notes
 
     def prepare(self, deadline: Deadline | None = None, is_resumed: bool = False) -> None:
         recipe, model = self.recipe, self.model
@@ -141,8 +137,10 @@ class Classification(Task):
             yield
 
     @contextmanager
-    def _in_passes(self, chosen: np.ndarray, title: str, deadline: Deadline | None) -> Iterator[Iterator[np.ndarray]]:
-        """The images in groups, with the network set up to be read and not trained."""
+    def _inference_batches(
+        self, chosen: np.ndarray, title: str, deadline: Deadline | None
+    ) -> Iterator[Iterator[np.ndarray]]:
+        """The images in batches, with the network in eval mode and no gradients."""
         height, width = self.recipe.size
         group = self.recipe.batch_size // self.recipe.accumulate
         group = group if self.hardware.is_gpu else max(1, CPU_PIXELS_PER_BATCH // (height * width))
@@ -171,20 +169,20 @@ class Classification(Task):
     def _cache_features(self, deadline: Deadline | None) -> None:
         front, self.network = tricks.split_after(self.model, stages(self.model)[self.recipe.freeze - 1])
         rows = np.arange(self.image_count * (2 if self.recipe.flip else 1))
-        started, frame = time.monotonic(), (self.recipe.size, self.recipe.resize, self.recipe.crop_fraction, len(rows))
+        started, key = time.monotonic(), (self.recipe.size, self.recipe.resize, self.recipe.crop_fraction, len(rows))
         features: Any = None
-        with self._in_passes(rows, "Computing frozen features", deadline) as groups:
+        with self._inference_batches(rows, "Computing frozen features", deadline) as groups:
             for group in groups:
                 flips, chosen = np.divmod(group, self.image_count)
                 output = front(self.inputs(self.batches.plain(chosen, flips > 0))).movedim(1, -1)
                 if features is None:
-                    self.features = self.setup.features.recall(frame, output)
+                    self.features = self.setup.features.get(key, output)
                     if self.features is not None:
                         return
                     features = output.new_empty(len(rows), *output.shape[1:])
                 features[group[0] : group[-1] + 1] = output
         self.features = features
-        self.setup.features.keep(frame, features, time.monotonic() - started)
+        self.setup.features.put(key, features, time.monotonic() - started)
 
     def _fit_head(self, deadline: Deadline | None) -> None:
         labels, class_count = self.batches.labels, self.batches.class_count
@@ -198,7 +196,7 @@ class Classification(Task):
         seen: list[Tensor] = []
         with (
             self._before_head(lambda features: seen.append(features.flatten(1).float())),
-            self._in_passes(chosen, "Fitting the head", deadline) as groups,
+            self._inference_batches(chosen, "Fitting the head", deadline) as groups,
         ):
             for group in groups:
                 unflipped = np.zeros(len(group), dtype=bool)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ... import tricks
 from ...data.batches import Batches
-from ...data.dataset import Dataset, Split
+from ...data.dataset import Dataset
 from ...data.preprocess import PAD_COLOR
 from ...randomness import stream
 from ...recipe import Recipe
@@ -25,17 +25,21 @@ def crop_areas(crop_area: float | None) -> tuple[float, float]:
     return crop_area or 1, min(1, _RANGE_OF_AREAS * (crop_area or 1))
 
 
+def to_multiple(side: float) -> int:
+    return max(1, round(side / _MULTIPLE)) * _MULTIPLE
+
+
 def window_size(size: tuple[int, int], crop_area: float | None) -> tuple[int, int]:
     """What crops are scaled to: a typical crop's own size, so that objects are as large as in prediction."""
     share = math.sqrt(sum(crop_areas(crop_area)) / 2)
-    height, width = (min(side, max(1, round(side * share / _MULTIPLE)) * _MULTIPLE) for side in size)
+    height, width = (min(side, to_multiple(side * share)) for side in size)
     return size if share == 1 else (height, width)
 
 
 class DenseBatches(Batches):
-    def __init__(self, split: Split, data: Dataset, recipe: Recipe, device: torch.device) -> None:
-        super().__init__(split, ["", *data.classes], recipe, device)
-        self.samples: Any = split.samples
+    def __init__(self, data: Dataset, recipe: Recipe, device: torch.device) -> None:
+        super().__init__(data.train, ["", *data.classes], recipe, device)
+        self.samples: Any = data.train.samples
         self.classes, self.preprocess = data.classes, data.preprocess
 
     def augmented(self, step: int, size: tuple[int, int], rows: slice = slice(None)) -> tuple[Tensor, Tensor]:

@@ -22,17 +22,16 @@ from ...recipe import Draft
 from ...recipe.request import DATA
 from .. import task_class
 from .backbone import Backbone, NoFeatureMaps
-from .batches import window_size
+from .batches import to_multiple, window_size
 from .fpn import Head, build_fpn
 
 _SIDES = (800, 640, 512, 448, 384, 352, 320, 288, 256, 224, 192, 160, 128)
 Size = tuple[int, int]
 
 MAX_DENSE_EPOCHS = 300.0  # Boxes and pixels have more to teach than one label, and an epoch shows only crops of them.
-_MULTIPLE = 32
 _MIN_EPOCHS = 12
 _EFFICIENCY = 0.7  # Of small batches and their heads, against a classifier's steps.
-_WORK_OF_A_CLASSIFIERS = 1.5
+_BUDGET_VS_CLASSIFIER = 1.5
 _PIXELS_PER_STEP = 150_000  # On fewer, a step is mostly spent on the weights.
 _HEAD_LR = 0.006
 _MIN_WINDOW = 128
@@ -57,7 +56,7 @@ class DenseRules(ABC):
         refuse_options(draft, _CLASSIFICATION_ONLY)
         data = budget.data
         name, start, continued = _settle_backbone(draft, hardware)
-        # Windows take their labels along, so only flips need the auxiliary head.
+        # Boxes and masks are cropped with the image, so only flips need the auxiliary head.
         draft.suggest(aux_head="flip" not in draft, flip=True, crop=True, head_width=256 if hardware.is_gpu else 64)
         if "size" not in draft:
             draft.suggest(size=traits(name).size if traits(name).sized else self._best_size(draft, name, budget))
@@ -106,23 +105,17 @@ class DenseRules(ABC):
         data, stretch, probe = budget.data, budget.data.stretch, traits(name).size
 
         def shaped(side: int) -> Size:
-            height, width = (
-                max(1, round(length / _MULTIPLE)) * _MULTIPLE for length in (side / stretch, side * stretch)
-            )
-            return height, width
+            return to_multiple(side / stretch), to_multiple(side * stretch)
 
         # An FPN at stride 4 costs about as much as either task's head.
         sketch = {"width": draft.head_width, "strides": (4,), "output_stride": self.output_stride(draft, budget)}
         cost = budget.cost(build_fpn(_as_backbone(create_model(name), name, probe), sketch, probe), probe)
         trained = cost.trained_share(min(draft.values.get("freeze", 2), len(cost.before_stage) - 1))
-        sizes = self.usable_sizes(
-            [shaped(side) for side in _SIDES if side <= data.side] or [shaped(max(64, data.side))], data
-        )
+        sides = [side for side in _SIDES if side <= data.side] or [max(64, data.side)]
+        sizes = self.usable_sizes(list(map(shaped, sides)), data)
         wanted = max(self.images_shown, draft.values.get("epochs", _MIN_EPOCHS / 2) * data.images)
         per_pixel = cost.multiply_adds / math.prod(probe)
-        shown = {
-            size: self._affordable_images(draft, budget, per_pixel * math.prod(size), trained, size) for size in sizes
-        }
+        shown = {at: self._affordable_images(draft, budget, per_pixel * math.prod(at), trained, at) for at in sizes}
         # Windows stop shrinking at some point, and below that a smaller size buys nothing.
         return next(size for size in sizes if shown[size] >= min(wanted, 0.75 * max(shown.values())))
 
@@ -135,7 +128,7 @@ class DenseRules(ABC):
 
     def _affordable_images(self, draft: Draft, budget: Budget, work: float, trained: float, size: Size) -> float:
         step = work * self._window_pixels(draft, size) / math.prod(size) * (1 + 2 * trained)
-        return budget.for_fine_tuning(work) * (_EFFICIENCY if draft.time else _WORK_OF_A_CLASSIFIERS) / step
+        return budget.for_fine_tuning(work) * (_EFFICIENCY if draft.time else _BUDGET_VS_CLASSIFIER) / step
 
     def _suggest_optimisation(self, draft: Draft, budget: Budget, cost: Cost) -> None:
         images, trained = budget.data.images, cost.trained_share(draft.freeze)
@@ -181,9 +174,7 @@ def _as_backbone(network: nn.Module, name: str, size: tuple[int, int]) -> Backbo
     try:
         return Backbone(network, size)
     except NoFeatureMaps:
-        raise InputError(
-            f"{name} gives no feature maps, so it cannot be a backbone. Try --backbone resnet18."
-        ) from None
+        raise InputError(f"{name} gives no feature maps, so it is no backbone. Try --backbone resnet18.") from None
 
 
 def _settle_resize(draft: Draft, data: Survey) -> None:

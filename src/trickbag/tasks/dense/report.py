@@ -24,10 +24,8 @@ def write_dense_report(report: Report, task: "DenseTask", results: Sequence[Any]
     run, data, outputs = task.run, task.data, task.outputs
     scores = [outputs.image_scores(result) for result in results]
     worst_first = np.argsort([-each.pop("errors") for each in scores], kind="stable")
-    rows = [
-        {"path": task.setup.index.relative(sample)} | each
-        for sample, each in zip(data.val.samples, scores, strict=True)
-    ]
+    names = map(task.setup.index.relative, data.val.samples)
+    rows = [{"path": name} | each for name, each in zip(names, scores, strict=True)]
     batch = task.batch(0, 1, slice(BATCH_SHOWN))
     # The two worst, then evenly on to the best, so that the page neither flatters nor frightens.
     last = len(rows) - 1

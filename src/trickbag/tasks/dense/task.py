@@ -51,9 +51,8 @@ class DenseTask(Task):
     @classmethod
     def build_model(cls, spec: ModelSpec, class_count: int, size: tuple[int, int]) -> nn.Module:
         assert spec.head
-        return cls.with_head(
-            build_fpn(Backbone(spec.build(class_count, size), size), spec.head, size), spec.head, class_count
-        )
+        fpn = build_fpn(Backbone(spec.build(class_count, size), size), spec.head, size)
+        return cls.with_head(fpn, spec.head, class_count)
 
     @classmethod
     def initial_model(cls, spec: ModelSpec, recipe: Recipe, start: Start | None, classes: list[str]) -> nn.Module:
@@ -66,10 +65,8 @@ class DenseTask(Task):
     ) -> tuple[nn.Module, int]:
         """With how many classes kept their rows: a run that is trained further brings its head, by class name."""
         assert spec.head
-        model, first = (
-            cls.with_head(build_fpn(backbone, spec.head, recipe.size), spec.head, len(classes)),
-            cls.background_classes,
-        )
+        model = cls.with_head(build_fpn(backbone, spec.head, recipe.size), spec.head, len(classes))
+        first = cls.background_classes
         if not (start and start.metadata and not recipe.backbone):
             return model, 0
         state, before = model.state_dict(), {name: row for row, name in enumerate(start.metadata.classes, first)}

@@ -131,7 +131,7 @@ class Detector(FasterRCNN):
 
 
 def fixed_size_nms(boxes: Tensor, scores: Tensor, groups: Tensor, iou: float, count: int) -> tuple[Tensor, Tensor]:
-    """The places of exactly `count` boxes after suppression within each group, and which of them are not filling."""
+    """The places of exactly `count` boxes after NMS within each group, and which of them are not padding."""
     scores = scores * ((boxes[:, 2:] - boxes[:, :2]).amin(1) >= _MIN_SIDE)
     apart = boxes + (groups * (boxes.max() + 1))[:, None]  # So that boxes of two groups never overlap.
     kept = nms(apart, scores, iou)

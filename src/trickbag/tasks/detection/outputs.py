@@ -25,12 +25,11 @@ class Boxes(DenseOutputs):
     model_noun, answer_key, min_classes, default_min_score = "detector", "boxes", 1, MIN_SCORE
     metric, metric_title = "map", "mAP"
     onnx_output = "boxes", "rows of left, top, right, bottom, score and class, in the input's pixels; spare rows are 0"
-    onnx_takes_batches, int8_obstacle = False, "a detector's boxes need more than 256 steps"
+    onnx_takes_batches, int8_obstacle = False, "a detector's coordinates need more than 256 levels"
 
     def answer(self, output: np.ndarray, shape: tuple[int, int], min_score: float | None = None) -> np.ndarray:
-        rows = output[
-            (output[:, 4] > 0) & (output[:, 4].astype(float) >= (min_score or 0)) & np.isfinite(output).all(1)
-        ].astype(float)
+        rows = output.astype(float)
+        rows = rows[(rows[:, 4] > 0) & (rows[:, 4] >= (min_score or 0)) & np.isfinite(rows).all(1)]
         top, left, height, width = self.metadata.preprocess.placement(shape) * np.tile(self.metadata.preprocess.size, 2)
         shares = (rows[:, :4].reshape(-1, 2, 2) - (left, top)) / (width, height)
         rows[:, :4] = (shares.clip(0, 1) * shape[::-1]).reshape(-1, 4)
@@ -57,9 +56,8 @@ class Boxes(DenseOutputs):
 
     @classmethod
     def describe_prediction(cls, prediction: Mapping[str, Any]) -> list[list[str]]:
-        rows = [
-            [box["label"], f"{box['score']:.3f}", *(f"{at:.0f}" for at in box["box"])] for box in prediction["boxes"]
-        ]
+        boxes = prediction["boxes"]
+        rows = [[box["label"], f"{box['score']:.3f}", *(f"{at:.0f}" for at in box["box"])] for box in boxes]
         return rows or [["nothing found"]]
 
     def from_batch(self, labels: np.ndarray) -> np.ndarray:
@@ -83,9 +81,7 @@ class Boxes(DenseOutputs):
             | {"boxes": int(counts[at])}
             for at, name in enumerate(self.classes)
         }
-        means = {
-            f"m{key}": 100 * float(each[counts > 0].mean()) if counts.any() else 0.0 for key, each in by_class.items()
-        }
+        means = {f"m{key}": 100 * float(ap[counts > 0].mean()) if counts.any() else 0.0 for key, ap in by_class.items()}
         return means | {"images": len(results), "boxes": int(counts.sum()), "per_class": per_class}
 
     def image_scores(self, result: BoxResult) -> dict[str, Any]:
@@ -101,12 +97,9 @@ class Boxes(DenseOutputs):
         return {"boxes": int(counts.sum()), "missed": missed, "extra": extra, "errors": missed + extra}
 
     def as_json(self, answer: np.ndarray) -> dict[str, Any]:
-        return {
-            "boxes": [
-                {"label": self.classes[int(number)], "score": score, "box": [round(at, 2) for at in corners]}
-                for *corners, score, number in answer.tolist()
-            ]
-        }
+        rows = ((self.classes[int(number)], score, box) for *box, score, number in answer.tolist())
+        boxes = [{"label": name, "score": score, "box": [round(at, 2) for at in box]} for name, score, box in rows]
+        return {"boxes": boxes}
 
     def draw(self, image: Image.Image, answer: np.ndarray, shape: tuple[int, int]) -> Image.Image:
         image = image.copy()
@@ -137,10 +130,8 @@ def _by_class(answers: list[np.ndarray], class_count: int) -> list[np.ndarray]:
 def _overlaps(found: np.ndarray, true: np.ndarray) -> np.ndarray:
     """The IoU of each pair; with a crowd, the share of the found box that lies in it."""
     found = found[:, None]
-    width, height = (
-        (np.minimum(true[:, at + 2], found[..., at + 2]) - np.maximum(true[:, at], found[..., at])).clip(0)
-        for at in (0, 1)
-    )
+    sides = (np.minimum(true[:, at + 2], found[..., at + 2]) - np.maximum(true[:, at], found[..., at]) for at in (0, 1))
+    width, height = (side.clip(0) for side in sides)
     own, other = ((rows[..., 2:4] - rows[..., :2]).prod(-1) for rows in (found, true))
     return width * height / np.where(true[:, 4] == _CROWD, own, own + other - width * height)
 

@@ -45,7 +45,7 @@ class Detection(DenseTask):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.batches = BoxBatches(self.data.train, self.data, self.recipe, self.hardware.device)
+        self.batches = BoxBatches(self.data, self.recipe, self.hardware.device)
         self._proposals: list[int] = []
 
     @classmethod

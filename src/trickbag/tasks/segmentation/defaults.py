@@ -21,9 +21,7 @@ class SegmentationRules(DenseRules):
         if wanted and wanted < own and backbone.dilate(wanted, draft.size):
             draft.suggest(output_stride=wanted)
         elif "output_stride" not in draft or wanted != own:
-            because = f"the stride of {name} is {own}" + (
-                ", and it cannot be dilated" if wanted and wanted < own else ""
-            )
+            because = f"the stride of {name} is {own}" + ", and it cannot be dilated" * bool(wanted and wanted < own)
             draft.force("output_stride", None, because, overridden_by="model")
         strides = (4 if min(draft.size) >= 128 else 2,)
         return continued or {"width": draft.head_width, "strides": strides, "output_stride": draft.output_stride}

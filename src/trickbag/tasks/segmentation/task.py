@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from ...data.annotations.legend import IGNORED, Legend
 from ...data.annotations.pixels import class_map
 from ...data.batches import BatchSampler
-from ...data.dataset import Dataset, Split
+from ...data.dataset import Dataset
 from ...deadline import Deadline
 from ...recipe import Recipe
 from ...training.setup import Setup
@@ -29,10 +29,8 @@ _MASKS_COUNTED = 64
 
 
 class MaskBatches(DenseBatches):
-    def __init__(
-        self, split: Split, data: Dataset, recipe: Recipe, device: torch.device, legend: Legend, stride: int
-    ) -> None:
-        super().__init__(split, data, recipe, device)
+    def __init__(self, data: Dataset, recipe: Recipe, device: torch.device, legend: Legend, stride: int) -> None:
+        super().__init__(data, recipe, device)
         self.sampler = BatchSampler(self.labels, recipe.batch_size, recipe.seed)  # --balance weighs pixels instead.
         self.legend, self.stride = legend, stride
         self._packed = lru_cache(_MASKS_KEPT)(self._pack)
@@ -44,9 +42,8 @@ class MaskBatches(DenseBatches):
         centres = zip(*(cell_centres(windows, axis, cells[axis]) for axis in (0, 1)), strict=True)
         for row, (number, (down, across)) in enumerate(zip(chosen, centres, strict=True)):
             mask = self._mask(number)
-            labels[row] = mask.take((down * len(mask)).astype(int), 0, mode="clip").take(
-                (across * mask.shape[1]).astype(int), 1, mode="clip"
-            )
+            lines = mask.take((down * len(mask)).astype(int), 0, mode="clip")
+            labels[row] = lines.take((across * mask.shape[1]).astype(int), 1, mode="clip")
             labels[row, abs(down - 0.5) > 0.5] = labels[row][:, abs(across - 0.5) > 0.5] = IGNORED
         return self.upload(torch.from_numpy(labels)).long()
 
@@ -79,9 +76,7 @@ class Segmentation(DenseTask):
         legend, head = setup.index.legend, self.run.spec.head
         assert legend is not None
         assert head is not None
-        self.batches = MaskBatches(
-            self.data.train, self.data, self.recipe, self.hardware.device, legend, head["strides"][0]
-        )
+        self.batches = MaskBatches(self.data, self.recipe, self.hardware.device, legend, head["strides"][0])
         self.compiled = Compiled(self.model, cuda_graphs=False) if self.recipe.compile else None
         self.weights: Tensor | None = None  # Of each class's pixels in the loss.
 

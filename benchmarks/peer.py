@@ -25,6 +25,16 @@ SETTINGS = {
         "batch": 32,
         "area": 0.5,
     },
+    "whole": {
+        "model": "convnext_tiny.in12k_ft_in1k",
+        "size": 128,
+        "epochs": 3,
+        "opt": "adamw",
+        "lr": 1.5e-4,
+        "decay": 0.05,
+        "batch": 32,
+        "area": 0.6,
+    },
     "scratch": {
         "model": "resnet10t",
         "size": 96,
@@ -59,7 +69,7 @@ def main():
         muon.zeropower_via_newtonschulz = partial(muon.zeropower_via_newtonschulz, dtype=torch.float32)
 
     train, val = (create_dataset("", f"{run.data}/{split}", search_split=False) for split in ("train", "val"))
-    model = timm.create_model(run.model, pretrained=run.race == "fine-tune", num_classes=len(train.reader.class_to_idx))
+    model = timm.create_model(run.model, pretrained=run.race != "scratch", num_classes=len(train.reader.class_to_idx))
     model.to(device, memory_format=torch.channels_last)
     config = resolve_model_data_config(model)
     loader = partial(

@@ -8,6 +8,7 @@ python benchmarks/race.py scratch imagenette --speedup 2 3 --plot scratch.png
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -21,10 +22,12 @@ from matplotlib.figure import Figure
 from peer import SETTINGS
 
 PEER = Path(__file__).with_name("peer.py")
+HEADER = "| Run | Top-1 (each seed) | Seconds | Longest | Speed-up | Peak GB |\n|---|---|---|---|---|---|"
+REFUSED = 2  # trickbag's exit status, as for a budget that is too short.
 
 
 def timed(command):
-    """One process's seconds, top-1 and peak memory in GB."""
+    """One process's seconds, top-1 and peak memory in GB. A refused run scores NaN."""
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, *map(str, command)]
         started = time.monotonic()
@@ -32,9 +35,10 @@ def timed(command):
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.monotonic() - started
-    if status:
+    if os.waitstatus_to_exitcode(status) not in (0, REFUSED):
         sys.exit(f"Failed: {' '.join(command)}")
-    return seconds, json.loads(output)["top1"], usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
+    score = math.nan if status else json.loads(output)["top1"]
+    return seconds, score, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
 
 
 def contest(name, command, seeds, peer_seconds=None):
@@ -46,13 +50,17 @@ def contest(name, command, seeds, peer_seconds=None):
     return list(zip(seconds, scores, strict=True))
 
 
-def draw(points, path):
-    figure = Figure(figsize=(6, 4), layout="constrained")
-    axes = figure.subplots()
-    for name, runs in points.items():
-        axes.scatter(*zip(*runs, strict=True), label=name)
-    axes.set(xlabel="Seconds, whole process", ylabel="Validation top-1 (%)", xlim=(0, None))
-    axes.legend()
+def draw(panels, path):
+    """A panel for each data set, with each contestant's (seconds, top-1)."""
+    columns = min(3, len(panels))
+    rows = math.ceil(len(panels) / columns)
+    figure = Figure(figsize=(5 * columns, 3.6 * rows), layout="constrained")
+    for place, (title, points) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, place)
+        for name, runs in points.items():
+            axes.scatter(*zip(*runs, strict=True), label=name)
+        axes.set(title=title, xlabel="Seconds, whole process", ylabel="Validation top-1 (%)", xlim=(0, None))
+        axes.legend()
     figure.savefig(path)
 
 
@@ -72,20 +80,20 @@ def main():
     size, epochs = given.size or settings["size"], given.epochs or settings["epochs"]
 
     ours = ["-m", "trickbag", "train", given.data.resolve(), "--json", "--size", size]
-    if given.race == "fine-tune":
+    if given.race != "scratch":
         timm.create_model(settings["model"], pretrained=True)  # Neither side's time includes the download.
         ours += ["--model", settings["model"]]
     else:
         ours += ["--no-pretrained"]
 
-    print("| Run | Top-1 (each seed) | Seconds | Longest | Speed-up | Peak GB |\n|---|---|---|---|---|---|")
+    print(HEADER)
     peer = [PEER, given.race, given.data.resolve(), "--size", size, "--epochs", epochs]
     points = {"timm": contest("timm", peer, given.peer_seeds or given.seeds), "trickbag": []}
     peer_seconds = fmean(seconds for seconds, _ in points["timm"])
     lengths = [f"--epochs={epochs}"] * given.same_epochs
     for length in lengths + [f"--time={int(peer_seconds / speedup)}s" for speedup in given.speedup]:
         points["trickbag"] += contest(f"trickbag {length}", [*ours, length], given.seeds, peer_seconds)
-    draw(points, given.plot)
+    draw({given.data.name: points}, given.plot)
 
 
 if __name__ == "__main__":

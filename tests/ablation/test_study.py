@@ -126,7 +126,7 @@ def test_a_runs_network_is_freed_without_the_garbage_collector(ablate, monkeypat
         ablate(tricks="mixup")
     finally:
         gc.enable()
-    assert (len(alive), max(alive) <= 2) == (6, True), alive
+    assert (len(alive), max(alive) <= 2) == (8, True), alive  # Two of the six runs score the test split too.
 
 
 def test_changed_data_stops_a_study(tmp_path):

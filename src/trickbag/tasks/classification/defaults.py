@@ -25,8 +25,8 @@ from ...tricks.muon import orthogonalizing_work
 from ...tricks.schedules import progressive_costs
 from .teacher import teacher_columns
 
-_PRETRAINED = "convnext_tiny.in12k_ft_in1k"
-_PRETRAINED_IN_A_HURRY = "mobilenetv3_small_100.lamb_in1k"
+PRETRAINED = "convnext_tiny.in12k_ft_in1k"
+SMALL_PRETRAINED = "mobilenetv3_small_100.lamb_in1k"
 _PASSES_OF_FITTING_A_HEAD = 1.3
 _PASSES_OF_A_SHORT_RUN = 2000  # Of single images. With fewer, the small network learns what the large one never sees.
 _SIDES = (224, 192, 160, 128, 96)
@@ -105,11 +105,11 @@ def has_own_size(name: str) -> bool:
 def pretrained_model(draft: Draft, budget: Budget) -> str:
     """The accurate one, unless --time does not surely cover fitting a head to it, and some steps."""
     if not draft.time:
-        return _PRETRAINED
+        return PRETRAINED
     height, width = draft.values.get("size") or _shaped(_sides(budget)[-1], budget.data)
-    work = _work_a_pixel(_PRETRAINED, budget) * height * width
+    work = _work_a_pixel(PRETRAINED, budget) * height * width
     images = max(budget.data.images * _PASSES_OF_FITTING_A_HEAD, _PASSES_OF_A_SHORT_RUN)
-    return _PRETRAINED if budget.surely_covers(images, work) else _PRETRAINED_IN_A_HURRY
+    return PRETRAINED if budget.surely_covers(images, work) else SMALL_PRETRAINED
 
 
 def _sides(budget: Budget) -> list[int]:

@@ -43,6 +43,15 @@ def test_near_copies_of_scored_images_are_not_trained_on(tmp_path):
     assert (sorted(train), val) == ([2, 3, 4, 5], [0])
 
 
+def test_a_small_defect_makes_another_picture_under_another_light_too(tmp_path):
+    good = scene(0, (384, 384))
+    bad = good.point(lambda level: level * 0.9)
+    bad.paste("black", (200, 200, 212, 212))
+    write(tmp_path, {"good/1.png": good, "good/2.png": good.point(lambda level: level * 0.9), "bad/1.png": bad})
+    found = check(tmp_path)
+    assert (len(found["near_duplicates"]), found["conflicts"]) == (1, [])
+
+
 def listed(root, **columns):
     """48 images, of which each four in a row belong together. A column is a function of the image's number."""
     write(root, {f"#{n}.png": scene(n, (24, 24)) for n in range(48)})

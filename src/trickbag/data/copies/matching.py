@@ -44,7 +44,8 @@ _MISMATCH_FOR_INTRICACY = 0.7
 _RESAMPLING_ERROR = 0.4
 
 # Errors, over what compression and resampling may explain.
-_MAX_EXCESS, _MAX_SPOT = 0.48, 2.5
+_MAX_EXCESS, _MAX_ONE_SIDED_EXCESS, _MAX_SPOT = 0.48, 0.35, 2.5
+_MAX_SPOT_AFTER_EDITS = 20  # Brightening clips highlights, and trimming misplaces fine detail.
 
 
 class _Reduced(NamedTuple):
@@ -136,7 +137,8 @@ def _agree_finely(one: _Reduced, other: _Reduced, warp: np.ndarray, is_still: bo
     ours, theirs = _detail(first, warp, _margin(first)), _detail(second, -warp, _margin(first))
     noise = (one.compression_noise + other.compression_noise) * side**2 + _ROUNDING
     errors, energies = _tiles((ours - theirs) ** 2), _tiles(ours**2 + theirs**2)
-    if is_still and (errors > _MAX_SPOT * (noise + 10 * np.median(errors) + 0.02 * energies)).any():
+    spot = (errors / (noise + 10 * np.median(errors) + 0.02 * energies)).max()
+    if spot > (_MAX_SPOT if is_still else _MAX_SPOT_AFTER_EDITS):
         return False
     # In the spectrum, the stripes and outlines that look-alikes share fill few places, and their grain all others.
     window, response = _spectral_weights(ours.shape[1])
@@ -144,8 +146,8 @@ def _agree_finely(one: _Reduced, other: _Reduced, warp: np.ndarray, is_still: bo
     expected = noise * response + _RESAMPLING_ERROR * (np.abs(spectra) ** 2).sum(0) + 1e-9
     # A copy may have gained noise or lost detail. In two pictures, each has something that the other lacks.
     own = np.abs(spectra) ** 2 - (spectra[0] * spectra[1].conj()).real
-    excess = 2 * (own / expected)[:, response > 0.1].mean(1).min()
-    return excess < _MAX_EXCESS * max(1, 96 / side) ** 0.4  # Tiny images lose more in resampling.
+    excess = 2 * (own / expected)[:, response > 0.1].mean(1) / max(1, 96 / side) ** 0.4  # Tiny images lose more.
+    return excess.mean() < _MAX_EXCESS or excess.min() < _MAX_ONE_SIDED_EXCESS
 
 
 @cache

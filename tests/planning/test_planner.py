@@ -76,6 +76,16 @@ def test_the_large_network_is_chosen_only_with_time_to_spare(images, passes, mod
     assert fine_tuning(budget(images, work=passes * a_pass)).model.startswith(model)
 
 
+def test_tiny_images_are_enlarged_only_as_far_as_the_budget_allows():
+    sizes = [fine_tuning(budget(images, (32, 32))).size for images in (500, 5000, 50_000)]
+    assert sizes == [(160, 160), (96, 96), (64, 64)]
+
+
+def test_a_run_of_a_few_seconds_only_fits_the_head():
+    timed = budget(2000, work=1e12)
+    assert [fine_tuning(replace(timed, is_rushed=rushed), fragile=True).freeze for rushed in (False, True)] == [4, 5]
+
+
 def test_a_gpu_trains_the_whole_network():
     assert fine_tuning(budget(gpu=True)).freeze == 0
 
@@ -84,7 +94,7 @@ def test_a_gpu_trains_the_whole_network():
     ("shape", "pretrained", "size"),
     [
         ((28, 28), False, (28, 28)),
-        ((28, 28), True, (64, 64)),
+        ((28, 28), True, (160, 160)),
         ((3000, 4000), False, (96, 96)),
         ((100, 400), False, (48, 192)),
     ],

@@ -30,15 +30,20 @@ def _workaround(layer: nn.Module) -> Forward | None:
     is_plain = type(layer) is nn.Conv2d
     if is_plain and is_narrow_strided_1x1(layer):
         return slice_then_convolve
-    if layer.stride[1] > 1:
-        return _narrow_maps_in_float32
+    is_depthwise = layer.groups == layer.in_channels > 1
+    if (is_depthwise and max(layer.kernel_size) > 3) or layer.stride[1] > 1:
+        return _float32_where_needed
     is_pointwise = (layer.kernel_size, layer.padding, layer.stride) == ((1, 1), (0, 0), (1, 1))
     return _batch_as_one_row if is_plain and is_pointwise and layer.groups > 1 else None
 
 
-def _narrow_maps_in_float32(conv: Any, x: Tensor) -> Tensor:
-    """In bfloat16, oneDNN leaves the weight gradient partly unwritten if the input is narrower than the stride."""
-    if x.shape[-1] >= conv.stride[1] or not (x.is_cpu and torch.is_autocast_enabled("cpu")):
+def _float32_where_needed(conv: Any, x: Tensor) -> Tensor:
+    """In bfloat16, oneDNN leaves the weight gradient partly unwritten if the input is narrower than the stride.
+
+    Its backward pass of a strided or wide depthwise convolution is also 2 to 20 times slower than in float32.
+    """
+    is_slow = conv.groups == conv.in_channels > 1 and torch.is_grad_enabled() and conv.weight.requires_grad
+    if not (is_slow or x.shape[-1] < conv.stride[1]) or not (x.is_cpu and torch.is_autocast_enabled("cpu")):
         return type(conv).forward(conv, x)
     with torch.autocast("cpu", enabled=False):
         return type(conv).forward(conv, x.float()).to(torch.get_autocast_dtype("cpu"))

@@ -20,6 +20,7 @@ class Budget:
     work: float | None = None  # What fits into --time. Without it the data's size decides.
     scoring_slowdown: float = 1.0
     winograd: bool = False
+    is_rushed: bool = False
 
     def cost(self, model: nn.Module, size: tuple[int, int]) -> Cost:
         """Under --time it is corrected for what else takes time, or saves it."""

@@ -20,6 +20,7 @@ _CONVOLUTIONS_TIMED, _FILES_TIMED = 24, 8
 class Measurements(NamedTuple):
     work: float  # The multiply-adds that all ranks can do in the time that decoding leaves.
     scoring_slowdown: float  # Scoring is in float32, whatever training is in.
+    is_rushed: bool = False  # So little time is left that a slow start could take all of it.
 
 
 def measure_machine(data: Survey, hardware: Hardware, precision: str, deadline: Deadline) -> Measurements:
@@ -29,8 +30,8 @@ def measure_machine(data: Survey, hardware: Hardware, precision: str, deadline: 
     list(Preprocess((128, 128)).read(some))
     decoding = (time.monotonic() - started) / len(some) * (data.images + data.scored_images)
     seconds = max(deadline.left() - decoding - _SET_UP_SECONDS, deadline.left() / 2)  # The cache may be warm.
-    ours = Measurements(seconds * speeds[precision] * hardware.world.size, speeds[precision] / speeds["float32"])
-    return hardware.world.all_gather(ours)[0]
+    work, slowdown = seconds * speeds[precision] * hardware.world.size, speeds[precision] / speeds["float32"]
+    return hardware.world.all_gather(Measurements(work, slowdown, seconds < 2 * _SET_UP_SECONDS))[0]
 
 
 def _speed(hardware: Hardware, precision: str) -> float:

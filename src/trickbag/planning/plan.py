@@ -59,8 +59,8 @@ def plan(
     if data.has_validation:
         draft.force("val_fraction", None, "the data has its own validation split", overridden_by=DATA)
     settle_machine(draft, hardware)
-    work, slowdown = measured or (None, 1.0)
-    model, spec, cost, start = rules(draft, Budget(data, hardware.is_gpu, work, slowdown, draft.winograd), hardware)
+    budget = Budget(data, hardware.is_gpu, winograd=draft.winograd, **measured._asdict() if measured else {})
+    model, spec, cost, start = rules(draft, budget, hardware)
     scale = median(weight.detach().square().mean().sqrt().item() for weight in model.parameters() if weight.ndim > 1)
     return Plan(draft.recipe(), spec, cost, start, tuple(draft.notes), scale, bool(batch_norms(model)))
 

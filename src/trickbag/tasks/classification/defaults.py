@@ -30,6 +30,7 @@ SMALL_PRETRAINED = "mobilenetv3_small_100.lamb_in1k"
 _PASSES_OF_FITTING_A_HEAD = 1.3
 _PASSES_OF_A_SHORT_RUN = 2000  # Of single images. With fewer, the small network learns what the large one never sees.
 _SIDES = (224, 192, 160, 128, 96)
+_MIN_LARGEST_SIDE = 160
 _TOLERATED_IMBALANCE = 3
 _PASSES_OF_A_SHORT_FINE_TUNING = 3
 _EPOCHS_THAT_REPAY_AUGMENTATION = 8
@@ -114,7 +115,8 @@ def pretrained_model(draft: Draft, budget: Budget) -> str:
 
 def _sides(budget: Budget) -> list[int]:
     """The sizes worth fine-tuning at. Pretrained filters need some room, so small images are enlarged."""
-    return [side for side in _SIDES if side <= budget.data.side * (4 if budget.gpu else 2)] or [64]
+    largest = max(_MIN_LARGEST_SIDE, budget.data.side * (4 if budget.gpu else 2))
+    return [side for side in _SIDES if side <= largest] + [64] * (budget.data.side < 48)
 
 
 def suggest_size(draft: Draft, name: str | None, budget: Budget) -> None:
@@ -129,7 +131,8 @@ def suggest_size(draft: Draft, name: str | None, budget: Budget) -> None:
         sides = _sides(budget)
         work_a_pixel = _work_a_pixel(name, budget)
         works = {side: work_a_pixel * side**2 for side in sides}
-        passes = data.images * _PASSES_OF_A_SHORT_FINE_TUNING
+        # The small network's steps take far longer than its few multiply-adds suggest.
+        passes = data.images * (5 if name == SMALL_PRETRAINED and draft.time else _PASSES_OF_A_SHORT_FINE_TUNING)
         affordable = [side for side, work in works.items() if work * passes <= budget.for_fine_tuning(work)]
         draft.suggest(size=_shaped(affordable[0] if affordable else sides[-1], data))
 
@@ -180,7 +183,8 @@ def suggest_fine_tuning(draft: Draft, budget: Budget, cost: Cost, fragile: bool 
     depths = [count for count, depth in enumerate(cost.depth_of_stage) if depth >= 0.44]
     shown = wanted * budget.data.images if fragile else math.inf
     if depths and draft.reparam == "none":
-        if shown < _MIN_SAMPLES_TO_UNFREEZE and not draft.stochastic_depth:
+        # A head fitted to frozen features is good without a single step.
+        if (shown < _MIN_SAMPLES_TO_UNFREEZE or (fragile and budget.is_rushed)) and not draft.stochastic_depth:
             draft.suggest(freeze=depths[-1])
         elif shown < _MIN_SAMPLES_TO_UNFREEZE_ALL or affordable_epochs(0, False) < wanted < 20:
             too_slow = [count for count in depths[:-1] if draft.time and affordable_epochs(count, True) < 1]

@@ -2,6 +2,7 @@ import gc
 
 import pytest
 import torch
+from pictures import make_classes
 
 import trickbag
 from trickbag import InputError
@@ -70,3 +71,10 @@ def test_a_run_stands_for_its_folder(trained, train):
 def test_check_can_be_told_the_task(shapes):
     with pytest.raises(InputError, match="has no boxes"):
         trickbag.check(shapes, task="detect")
+
+
+def test_eval_adds_its_ignored_classes_to_the_models(train, tmp_path):
+    for seed, split in enumerate(("train", "val")):
+        make_classes(tmp_path / "data" / split, dict.fromkeys(("red", "green", "blue", "yellow"), 4), seed)
+    run = train(tmp_path / "data", ignore="yellow")
+    assert [trickbag.evaluate(run, tmp_path / "data", ignore=more)["images"] for more in (None, "red")] == [12, 8]

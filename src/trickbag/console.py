@@ -59,6 +59,10 @@ def quiet(is_on: bool = True) -> Iterator[None]:
         _console.quiet = before
 
 
+def counted(number: float, noun: str, plural: str = "") -> str:
+    return f"{round(number, 2):,.10g} {noun if number == 1 else plural or noun + 's'}"
+
+
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     if minutes >= 120:

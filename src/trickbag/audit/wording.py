@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..console import duration
+from ..console import counted, duration
 from ..data.copies import equal_groups
 from ..data.dataset import Dataset
 from ..errors import some_of
@@ -21,7 +21,7 @@ def describe(result: dict[str, Any]) -> list[str]:
     """The lines for `check_index`'s result. Names come as they are: the caller makes them printable."""
     findings = [*_findings(result)]
     return [
-        f"Checked {_count(result['images'], 'image')} in {result['data']} ({duration(result['seconds'])}).",
+        f"Checked {counted(result['images'], 'image')} in {result['data']} ({duration(result['seconds'])}).",
         *_sizes(result["sizes"]),
         *_ignored(result["ignored"]),
         "",
@@ -38,9 +38,9 @@ def brief(data: Dataset) -> list[str]:
     groups = equal_groups(digest for split in splits for digest in split.digests)
     found = []
     if copies := sum(len(group) - 1 for group in groups):
-        found.append(_count(copies, "exact duplicate"))
+        found.append(counted(copies, "exact duplicate"))
     if conflicts := sum(len({labels[place] for place in group}) > 1 for group in groups):
-        found.append(f"{_count(conflicts, 'picture')} under two labels")
+        found.append(f"{counted(conflicts, 'picture')} under two labels")
     if imbalance := _imbalance(Counter(labels[: len(data.train)])):
         found.append(f"uneven classes ({imbalance})")
     if not found:
@@ -66,19 +66,19 @@ def _findings(result: dict[str, Any]) -> Iterator[list[str]]:
     for refusal in result["refusals"]:
         yield [f"Training would refuse this data. {refusal}"]
     if reasons := list(result["unreadable_reasons"].values()):
-        yield [f"Unreadable: {_count(len(reasons), 'file')}, which training leaves out.", *_listing(reasons)]
+        yield [f"Unreadable: {counted(len(reasons), 'file')}, which training leaves out.", *_listing(reasons)]
     if conflicts := result["conflicts"]:
-        title = f"Conflicts: {_count(len(conflicts), 'picture')} under more than one label."
+        title = f"Conflicts: {counted(len(conflicts), 'picture')} under more than one label."
         yield [f"{title} Keep the copy whose label is right.", *groups("conflicts")]
     if leaks := result["leaks"]:
-        yield [f"Leaks: {_count(len(leaks), 'picture')} in more than one split. {_on_leaks(result)}", *groups("leaks")]
+        yield [f"Leaks: {counted(len(leaks), 'picture')} in more than one split. {_on_leaks(result)}", *groups("leaks")]
     if duplicates := result["duplicates"]:
-        spare = _count(sum(len(group) - 1 for group in duplicates), "spare file")
-        title = f"Duplicates: {_count(len(duplicates), 'picture')} with {spare}. Training keeps each in one split."
+        spare = counted(sum(len(group) - 1 for group in duplicates), "spare file")
+        title = f"Duplicates: {counted(len(duplicates), 'picture')} with {spare}. Training keeps each in one split."
         yield [title, *groups("duplicates")]
     if blank := result["blank"]:
         yield [
-            f"Blank: {_count(len(blank), 'image')} of one flat colour. Remove any not meant.",
+            f"Blank: {counted(len(blank), 'image')} of one flat colour. Remove any not meant.",
             *_listing(files(blank)),
         ]
     if advice := [*_on_classes(result["classes"])]:
@@ -148,7 +148,3 @@ def _listing(items: list[str]) -> list[str]:
 def _ends(group: list[str]) -> str:
     """Files come folder by folder, so a group's first and last show the splits or classes that it spans."""
     return some_of([group[0], group[-1], *group[1:-1]], 2)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -7,7 +7,7 @@ from itertools import compress
 
 import numpy as np
 
-from ..console import note
+from ..console import counted, note
 from ..deadline import Deadline
 from ..errors import InputError, some_of
 from ..tasks import outputs_class
@@ -212,7 +212,7 @@ def _held_out(pool: Split, pictures: Digests, fraction: float, is_known: Callabl
 
 def report_unreadable(messages: Sequence[str]) -> None:
     if messages:
-        note(f"Left out {len(messages):,} unreadable file{'s' * (len(messages) > 1)}:")
+        note(f"Left out {counted(len(messages), 'unreadable file')}:")
         for message in messages[:_NAMED_AT_MOST]:
             note(f"  {message}")
         if len(messages) > _NAMED_AT_MOST:

@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from .. import __version__
-from ..console import duration
+from ..console import counted, duration
 from ..runs.folder import replacing
 
 TEMPLATES = Path(__file__).with_name("templates")
@@ -32,10 +32,6 @@ def _signed(value: float, digits: int = 2) -> str:
     return f"{value:+,.{digits}f}".replace("-", _MINUS) if round(value, digits) else f"{0:.{digits}f}"
 
 
-def _count(number: float, noun: str) -> str:
-    return f"{round(number, 2):,.10g} {noun}{'s' * (number != 1)}"
-
-
 @cache
 def _environment(folders: tuple[Path, ...]) -> Environment:
     environment = Environment(
@@ -47,7 +43,7 @@ def _environment(folders: tuple[Path, ...]) -> Environment:
     )
     environment.globals |= {"version": __version__}
     environment.filters |= {
-        "count": _count,
+        "count": counted,
         "duration": duration,
         "signed": _signed,
         "whole": "{:,}".format,

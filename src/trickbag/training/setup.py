@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..console import note
+from ..console import counted, note
 from ..data.dataset import Dataset, StoredSplit, prepare
 from ..data.index import Index
 from ..data.preprocess import Preprocess
@@ -162,7 +162,7 @@ def announce(task: Task, request: Request) -> None:
     setup, recipe, data = task.setup, task.recipe, task.data
     counts = f"{len(data.train):,} training, {len(data.val):,} validation" + " (held out)" * bool(recipe.val_fraction)
     counts += f", {len(data.test):,} test" if len(data.test) else ""
-    classes = f"{len(data.classes):,} class{'es' * (len(data.classes) > 1)}"
+    classes = counted(len(data.classes), "class", "classes")
     note(f"Data: {classes}; {counts} images, read as {setup.index.layout}.")
     for text in (*task.notes(), *(setup.plan.notes if setup.plan else ()), *setup.warnings()):
         note(text)

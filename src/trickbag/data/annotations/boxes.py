@@ -7,7 +7,7 @@ from operator import mul
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...console import note
+from ...console import counted, note
 from ...errors import InputError, some_of
 from ..index import SplitName, nfc
 from .files import Photo, read_headers, turns_of_labels
@@ -157,7 +157,7 @@ def fit_to_images(annotations: Sequence[RawAnnotation]) -> list[Boxed]:
         )
     _weigh_overhang(overhanging, sum(len(each.boxes) for each in annotations))
     if emptied:
-        count = f"{len(emptied):,} box{'es' * (len(emptied) > 1)}"
+        count = counted(len(emptied), "box", "boxes")
         note(f"Dropped {count} without area inside the image, in {some_of(list(dict.fromkeys(emptied)), 3)}.")
     return samples
 

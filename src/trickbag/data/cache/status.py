@@ -4,6 +4,7 @@ from typing import Any
 
 from rich.filesize import decimal as in_units
 
+from ...console import counted
 from ...errors import InputError
 from .entries import (
     LIMIT,
@@ -45,19 +46,17 @@ def cache_status(clear: bool = False) -> dict[str, Any]:
 def describe_cache(result: dict[str, Any]) -> list[str]:
     lines = [f"Cache: {result['path']}"]
     if "removed_entries" in result:
-        lines.append(f"Removed {_entries(result['removed_entries'])}, {in_units(result['removed_bytes'])}.")
+        lines.append(
+            f"Removed {counted(result['removed_entries'], 'entry', 'entries')}, {in_units(result['removed_bytes'])}."
+        )
     in_use = f", {result['entries_in_use']:,} in use by a running process" if result["entries_in_use"] else ""
     origin = f"half of the disk's room; {LIMIT} sets another" if result["limit_is_default"] else f"from {LIMIT}"
     return [
         *lines,
-        f"Holds {in_units(result['bytes'])} in {_entries(result['entries'])}{in_use}.",
+        f"Holds {in_units(result['bytes'])} in {counted(result['entries'], 'entry', 'entries')}{in_use}.",
         f"Limit: {in_units(result['limit'])} ({origin}).",
     ]
 
 
 def _filled_entries() -> list[Entry]:
     return [entry for entry in list_entries() if entry.size]
-
-
-def _entries(count: int) -> str:
-    return f"{count:,} {'entry' if count == 1 else 'entries'}"

@@ -72,6 +72,11 @@ class DataPath:
     def has_metadata(self) -> bool:
         return any(file.name.lower() == METADATA for file in self.tree.all_other_files())
 
+    @property
+    def looks_like_classes(self) -> bool:
+        """Whether it has labels of whole images, and the user has named no task."""
+        return not self.options.task and bool(self.has_metadata or self.class_folders)
+
     def is_about_boxes(self, described: int, classes: set[str]) -> bool:
         """From how many images have boxes, and of what. Class folders win unless the boxes contradict them."""
         if self.options.task or self.options.masks or self.has_metadata or not described:

@@ -28,7 +28,7 @@ class Coco:
 
     def matches(self, data: DataPath) -> bool:
         count, described, classes = len(data.tree.files_ending(".json")), 0, set[str]()
-        has_classes = count and not data.options.task and (data.has_metadata or data.class_folders)
+        has_classes = count and data.looks_like_classes
         if has_classes and count > _MAX_FILES_AMONG_CLASSES:
             return False
         # Among class folders, a damaged file does not matter.

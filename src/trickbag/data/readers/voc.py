@@ -25,11 +25,7 @@ class PascalVoc:
     def matches(self, data: DataPath) -> bool:
         files, roots = data.tree.files_ending(".xml"), list[Element]()
         # Among class folders, a damaged file does not matter.
-        with (
-            suppress(InputError)
-            if files and not data.options.task and (data.has_metadata or data.class_folders)
-            else nullcontext()
-        ):
+        with suppress(InputError) if files and data.looks_like_classes else nullcontext():
             roots.extend(root for _, root in islice(_voc_files(data.tree), _FILES_TRIED))
         classes = {element.text or "" for root in roots for element in root.findall("object/name")}
         return data.is_about_boxes(len(files) if roots else 0, classes)

@@ -2,20 +2,26 @@
 
     python benchmarks/make_suite.py SOURCES SUITE
 
-SOURCES holds the folders that docs/performance.md describes: flowers, clothing, solar, cifar10, steel, chess and bccd.
+SOURCES holds the folders that docs/performance.md describes: flowers, clothing, solar, cifar10, fashion-mnist, steel,
+chess, bccd and aerial.
 """
 
 import argparse
+import gzip
+import json
 import random
 import shutil
 from collections import Counter
+from itertools import product
 from pathlib import Path
 
-from PIL import Image
+import numpy as np
+from PIL import Image, ImageColor
 
 from trickbag.data.readers import read_index
 
 MIN_CROPS_OF_A_CLASS = 10
+TILE = 64
 MARGIN = 0.1  # Around a box, as a share of its side.
 
 
@@ -63,6 +69,32 @@ def crop(boxes, out):
             part.convert("RGB").save(folder / f"{number}.jpg", quality=95)
 
 
+def fashion(source, out):
+    """The first 3,000 training and 2,000 test images of Fashion-MNIST's IDX files."""
+    for split, prefix, count in (("train", "train", 3000), ("val", "t10k", 2000)):
+        pixels, labels = (
+            np.frombuffer(gzip.decompress((source / f"{prefix}-{name}-ubyte.gz").read_bytes()), np.uint8, offset=offset)
+            for name, offset in (("images-idx3", 16), ("labels-idx1", 8))
+        )
+        for number, (image, label) in enumerate(zip(pixels.reshape(-1, 28, 28)[:count], labels, strict=False)):
+            (out / split / str(label)).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(out / split / str(label) / f"{number}.png")
+
+
+def tiles(source, out):
+    """Squares of aerial photos, each labelled with the class that covers most of it."""
+    colors = json.loads((source / "classes.json").read_text())
+    names = {ImageColor.getrgb(color): name for name, color in colors.items() if name != "ignore"}
+    for file in sorted(source.glob("*/images/*.jpg")):
+        photo, mask = Image.open(file), Image.open(file.parents[1] / "masks" / f"{file.stem}.png").convert("RGB")
+        for left, top in product(*(range(0, side - TILE + 1, TILE) for side in photo.size)):
+            box = left, top, left + TILE, top + TILE
+            count, color = max(mask.crop(box).getcolors(TILE**2))
+            if color in names and count > TILE**2 / 2:
+                (folder := out / file.parts[-3] / names[color]).mkdir(parents=True, exist_ok=True)
+                photo.crop(box).save(folder / f"{file.stem}-{left}-{top}.jpg", quality=95)
+
+
 TUNING = {
     "flowers": lambda sources, out: sample(sources / "flowers", out),
     "flowers-ten": lambda sources, out: sample(sources / "flowers", out, lambda *_: 10),
@@ -72,12 +104,14 @@ TUNING = {
     "cifar10-20to1": lambda sources, out: sample(
         sources / "cifar10", out, lambda place, classes: round(500 / 20 ** (place / (classes - 1))), "test", 200
     ),
+    "fashion-3k": lambda sources, out: fashion(sources / "fashion-mnist", out),
 }
 # No default may be chosen by these: they show whether what was tuned on the others holds.
 HELD_OUT = {
     "steel-crops": lambda sources, out: crop(yolo_boxes_of(sources / "steel"), out),
     "chess-crops": lambda sources, out: crop(boxes_of(sources / "chess"), out),
     "bccd-crops": lambda sources, out: crop(boxes_of(sources / "bccd"), out),
+    "aerial-tiles": lambda sources, out: tiles(sources / "aerial", out),
 }
 
 

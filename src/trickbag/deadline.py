@@ -1,12 +1,35 @@
 """A time budget for a whole command."""
 
 import time
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from .errors import InputError
 
 _START_AND_EXIT_SECONDS = 1.8  # The interpreter's, and saving the run with its report.
 _SHARE_BEFORE_PROJECTING = 0.05  # The first moments of any work are slow, and would mislead.
+_PIECES_COMPARED, _MAX_SLOWDOWN = 16, 2.0
+
+
+class Slowdown:
+    """How much slower the machine has become since the time for a run's last work was set aside."""
+
+    def __init__(self) -> None:
+        self.factor = 1.0
+
+    def watch(self) -> Iterator[None]:
+        """Advance it after each of many equal pieces of work."""
+        recent: deque[float] = deque(maxlen=_PIECES_COMPARED)
+        before, usual, last = self.factor, 0.0, time.monotonic()
+        while True:
+            yield
+            now = time.monotonic()
+            recent.append(now - last)
+            last = now
+            if len(recent) == _PIECES_COMPARED:
+                usual = usual or sum(recent)
+                self.factor = min(_MAX_SLOWDOWN, max(1, before * sum(recent) / max(usual, 1e-9)))
 
 
 @dataclass(frozen=True)
@@ -14,10 +37,11 @@ class Deadline:
     started: float  # On the clock of time.monotonic().
     budget: float
     reserved: float = 0.0  # For what must come last.
+    slowdown: Slowdown = field(default_factory=Slowdown, compare=False)
 
     @property
     def end(self) -> float:
-        return self.started + self.budget - self.reserved - _START_AND_EXIT_SECONDS
+        return self.started + self.budget - self.reserved * self.slowdown.factor - _START_AND_EXIT_SECONDS
 
     def left(self) -> float:
         return self.end - time.monotonic()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -10,6 +11,8 @@ from torch import nn
 from .allocator import keeping_freed_memory
 from .distributed import SINGLE_PROCESS, World, local_rank
 from .errors import InputError
+
+_Model = TypeVar("_Model", bound=nn.Module)
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,8 @@ class Hardware:
             return torch.cuda.get_device_properties(self.device).total_memory / 2
         return 3e9
 
-    def place(self, model: nn.Module) -> nn.Module:
-        model = model.to(self.device)
+    def place(self, model: _Model) -> _Model:
+        model.to(self.device)
         for parameter in model.parameters():
             if parameter.ndim == 4:
                 parameter.data = parameter.data.contiguous(memory_format=self.memory_format)

@@ -81,11 +81,6 @@ def test_tiny_images_are_enlarged_only_as_far_as_the_budget_allows():
     assert sizes == [(160, 160), (96, 96), (64, 64)]
 
 
-def test_a_run_of_a_few_seconds_only_fits_the_head():
-    timed = budget(2000, work=1e12)
-    assert [fine_tuning(replace(timed, is_rushed=rushed), fragile=True).freeze for rushed in (False, True)] == [4, 5]
-
-
 def test_a_gpu_trains_the_whole_network():
     assert fine_tuning(budget(gpu=True)).freeze == 0
 

@@ -24,6 +24,7 @@ NOT_TRICKS = {
 NOT_TRICKS |= {"weight_decay", "seed", "temperature", "crop_area", "device", "validate_every", "time", "pace"}
 NOT_TRICKS |= {"task", "backbone", "head_width", "head_lr", "output_stride"}  # See tests/tasks/dense.
 NOT_TRICKS |= {"masks", "group_column", "ignore"}
+NOT_TRICKS |= {"depth", "int8_features", "cached_images"}  # See tests/tasks/classification/test_search.py.
 SMALLER = {1024: 8, 256: 4}  # LabelBatches that this data can fill.
 
 

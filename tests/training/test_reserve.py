@@ -21,7 +21,6 @@ def reserve(monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: now[-1])
 
     def reserved(files, validation, seconds_an_image, freeze=0):
-        monkeypatch.setattr(fit, "seconds_to_score_an_image", lambda _: seconds_an_image)
         index = SimpleNamespace(samples=[Sample("a.png", "a")] * files, relative=lambda _: now.append(now[-1] + 2e-6))
         plan = SimpleNamespace(cost=Cost(10, 0, [0, 9], [0, 0], [0, 0.9]))
         task = SimpleNamespace(
@@ -29,6 +28,7 @@ def reserve(monkeypatch):
             setup=SimpleNamespace(index=index, plan=plan, epochs_to_recover=0),
             hardware=SimpleNamespace(world=SINGLE_PROCESS),
             recipe=Recipe(batch_size=64, freeze=freeze),
+            seconds_to_score_an_image=lambda: seconds_an_image,
             image_count=files - validation,
         )
         return fit.reserve_for_the_end(Deadline(now[-1], 10), task).reserved

@@ -12,6 +12,7 @@ from pictures import QUICK, same_weights
 import trickbag
 from trickbag import InputError, Recipe
 from trickbag.data import preprocess
+from trickbag.deadline import Deadline
 from trickbag.inference.run import Run
 from trickbag.planning import measurements
 from trickbag.recipe import Request
@@ -35,6 +36,10 @@ class Clock:
             return work(*arguments, **keywords)
 
         self.monkeypatch.setattr(owner, name, slow)
+
+
+def ending_at(seconds):
+    return Deadline(0, seconds - Deadline(0, 0).end)
 
 
 @pytest.fixture
@@ -87,16 +92,26 @@ def test_a_budget_too_short_to_decode_is_refused_long_before_it_ends(train, cloc
 
 
 def test_a_slow_first_step_skips_nothing(clock):
-    pace = TimedPace(Recipe(), deadline=10, max_steps=10**6)
+    pace = TimedPace(Recipe(), ending_at(10), max_steps=10**6)
     for step, _ in enumerate(pace):
         clock.now += 0.02 if step else 5.1
     assert min(pace.counts) >= 2
     assert not pace.was_cut_short
 
 
+def test_a_machine_that_stays_slow_gets_more_time_for_scoring(clock):
+    ends = {}
+    for name, is_slow in (("a moment", lambda: 20 < clock.now < 25), ("for good", lambda: clock.now > 50)):
+        clock.now = 0
+        for _ in TimedPace(Recipe(), replace(ending_at(100), reserved=20), max_steps=10**6):
+            clock.now += 0.15 if is_slow() else 0.1
+        ends[name] = clock.now
+    assert ends == pytest.approx({"a moment": 80, "for good": 70}, abs=0.2)
+
+
 def test_each_size_gets_about_as_many_steps(clock):
     recipe = replace(Recipe(), size=(64, 64), start_size=0.5)
-    pace, spans = TimedPace(recipe, deadline=600, max_steps=10**6), []
+    pace, spans = TimedPace(recipe, ending_at(600), max_steps=10**6), []
     for span in pace:
         spans.append(span)
         clock.now += (trickbag.tricks.progressive_size(span[0], (64, 64), 0.5)[0] / 64) ** 2

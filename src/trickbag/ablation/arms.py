@@ -21,8 +21,9 @@ _SPEED_ONLY = [trick.option for trick in TRICKS.values() if trick.speed_only]
 _OF_A_NETWORK = ("lr", "head_lr", "accumulate", "whiten", "zero_gamma", "small_stem", "freeze", "fit_head")
 # What has no meaning apart from another option is chosen anew when that one changes, unless the user set it.
 _FOLLOWS = {
-    "model": (*_OF_A_NETWORK, "output_stride", "pretrained"),
-    "backbone": (*_OF_A_NETWORK, "output_stride", "pretrained"),
+    "model": (*_OF_A_NETWORK, "output_stride", "pretrained", "depth"),
+    "backbone": (*_OF_A_NETWORK, "output_stride", "pretrained", "depth"),
+    "depth": ("lr", "freeze", "fit_head"),
     "pretrained": (*_OF_A_NETWORK, "output_stride", "init"),
     "optimizer": ("lr", "head_lr", "momentum"),
     "batch_size": ("lr", "accumulate"),
@@ -51,7 +52,9 @@ class Arm:
 
     @property
     def feature_kind(self) -> tuple[object, ...]:
-        return tuple(map(self.values.get, ("model", "weights", "freeze", "size", "resize", "flip", "precision")))
+        return tuple(
+            map(self.values.get, ("model", "weights", "depth", "freeze", "size", "resize", "flip", "precision"))
+        )
 
     @property
     def seconds(self) -> float:

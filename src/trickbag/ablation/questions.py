@@ -69,7 +69,7 @@ class Questions:
     def base(self, request: Request) -> Request:
         """The user's request, with what else the base must have so that every arm can apply."""
         # A recorded pace fixes the steps, so that a larger batch would also train for longer.
-        from_file = {name: value for name, value in request.from_file.items() if name != "pace"}
+        from_file = {name: value for name, value in request.from_file.items() if name not in ("pace", "cached_images")}
         if "pace" in request.options:
             raise InputError("--pace only replays a run. Give a study --epochs or --time.")
         return replace(request, from_file=from_file, options=request.options | parse_options(self._needs(request)))

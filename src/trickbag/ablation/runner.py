@@ -107,7 +107,7 @@ class Runner:
                     "Put it back as it was, or start a new study."
                 )
             not_its_own = time.monotonic() - taken_up + datasets.features.seconds_saved
-            with fit(task, task.recipe, checkpointer) as trainer:
+            with fit(task, checkpointer) as trainer:
                 history = trainer.whole_history()
                 if purpose == "teacher":
                     metrics, samples, groups = save_run(task, trainer, folder).metrics, None, None

@@ -7,7 +7,6 @@ from statistics import fmean
 from typing import NamedTuple
 
 from ..training.checkpoint import Checkpointer
-from ..training.fit import seconds_to_score_an_image
 from ..training.loop import Trainer
 from ..training.setup import FeatureCache
 from ..training.task import Task
@@ -30,7 +29,7 @@ class Timing(NamedTuple):
 
 def estimate_time(whole: Task, set_up_seconds: float) -> Timing:
     recipe, data = whole.recipe, whole.data
-    scoring = seconds_to_score_an_image(whole) * len(data.val)
+    scoring = whole.seconds_to_score_an_image() * len(data.val)
     started = time.monotonic()
     # An epoch of these few images is one step, so a part of an epoch would be none.
     brief_recipe = replace(recipe, fit_head=False, compile=False, validate_every=0, epochs=1, warmup_epochs=0)

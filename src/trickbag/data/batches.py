@@ -24,7 +24,18 @@ class BatchSampler:
     def __init__(self, labels: np.ndarray, batch_size: int, seed: int, balance: float = 0.0) -> None:
         self.count, self.batch_size, self.seed = len(labels), batch_size, seed
         self.weights = balanced_weights(labels, balance)
-        self._epoch = lru_cache(maxsize=2)(self._shuffle)
+        self._labels, self._epoch = labels, lru_cache(maxsize=2)(self._shuffle)
+
+    def shares(self, chosen: np.ndarray) -> np.ndarray:
+        """Weights for some images, with which each class counts for as much as it does among all."""
+        labels = self._labels[chosen]
+        return np.bincount(self._labels, self.weights)[labels] / np.bincount(labels)[labels]
+
+    def restrict_to(self, chosen: np.ndarray) -> None:
+        """Before the first batch. They must include every class; an epoch stays as long."""
+        weights = np.zeros(self.count)
+        weights[chosen] = self.shares(chosen)
+        self.weights = weights
 
     def batch(self, step: int) -> tuple[np.ndarray, np.ndarray]:
         """The step's images, and the epoch that each is drawn for."""

@@ -110,7 +110,7 @@ def _most_robust_first(quantizer: Quantizer, views: np.ndarray) -> list[list[onn
     size = math.ceil(len(layers) / _MAX_GROUPS)
     groups = [layers[at : at + size] for at in range(0, len(layers), size)]
     errors = []
-    with progress("BoxResult the sensitive layers") as update:
+    with progress("Finding the sensitive layers") as update:
         for group in groups:
             errors.append(np.square(logits(quantizer.quantized(group)) - expected).mean())
             update(len(errors) / len(groups))

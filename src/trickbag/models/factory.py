@@ -8,12 +8,14 @@ from functools import partial
 from typing import Any
 
 import timm
-from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+import torch
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from safetensors.torch import load_file
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import nn
 
 from ..errors import InputError, did_you_mean
-from . import repmlp, shake, sprint, variants
+from . import dinov2, repmlp, shake, sprint, variants
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,10 @@ class Traits:
     pretrained: bool = False
     mean: tuple[float, ...] = IMAGENET_DEFAULT_MEAN
     std: tuple[float, ...] = IMAGENET_DEFAULT_STD
+    published_as: str | None = None  # timm's name for the weights of a network of ours.
 
 
+_WEIGHTS = "model.safetensors"
 _CIFAR = (32, 32)
 _ALIASES = {f"resnet{depth}b": f"resnet{depth}" for depth in variants.DEPTHS}
 _OURS: dict[str, tuple[Callable[..., nn.Module], Traits]] = {
@@ -35,6 +39,13 @@ _OURS: dict[str, tuple[Callable[..., nn.Module], Traits]] = {
         f"resnet{depth}c": (partial(variants.resnet_c, depth), Traits())
         for depth in variants.DEPTHS
         if not timm.is_model(f"resnet{depth}c")
+    },
+    **{
+        f"dinov2_{size}": (
+            partial(dinov2.Dinov2, width),
+            Traits(pretrained=True, published_as=f"vit_{size}_patch14_dinov2.lvd142m"),
+        )
+        for size, width in dinov2.WIDTHS.items()
     },
     **{f"sprint{width}": (partial(sprint.Sprint, width), Traits()) for width in sprint.WIDTHS},
     **{f"shake26_2x{width}d": (partial(shake.ShakeResNet, width), Traits(_CIFAR)) for width in shake.WIDTHS},
@@ -91,7 +102,8 @@ def create_model(
     if pretrained and not known.pretrained:
         raise InputError(f"{name} has no pretrained weights. Train it from scratch with --no-pretrained.")
     if name in _OURS:
-        return _OURS[name][0](num_classes=num_classes, **({"size": size} if known.sized else {}), **arguments)
+        build = partial(_OURS[name][0], num_classes=num_classes, **({"size": size} if known.sized else {}), **arguments)
+        return _with_published_weights(build, known.published_as) if pretrained and known.published_as else build()
     arguments = timm_arguments(name, size) | arguments
     name = timm_name(name) or name
     if not pretrained:
@@ -100,12 +112,27 @@ def create_model(
         return timm.create_model(name, num_classes=num_classes, **loading, **arguments)
 
 
+def _with_published_weights(build: Callable[[], Any], published_as: str) -> nn.Module:
+    with downloading(published_as):
+        repository = timm.get_pretrained_cfg(published_as).hf_hub_id
+        file = _downloaded(repository) or hf_hub_download(repository, _WEIGHTS)
+    with torch.device("meta"):  # Drawing weights would take longer than reading them.
+        model = build()
+    model.load_published(load_file(file))
+    return model
+
+
+def _downloaded(repository: str) -> str | None:
+    file = try_to_load_from_cache(repository, _WEIGHTS)
+    return file if isinstance(file, str) else None
+
+
 @contextmanager
 def downloading(name: str) -> Iterator[dict[str, Any]]:
     """Yield the arguments that make timm load a network's weights. Cached weights need no connection."""
     config = timm.get_pretrained_cfg(name)
     repository = None if config.hf_hub_filename else config.hf_hub_id
-    if repository and isinstance(file := try_to_load_from_cache(repository, "model.safetensors"), str):
+    if repository and (file := _downloaded(repository)):
         yield {"pretrained": True, "pretrained_cfg_overlay": {"file": file, "custom_load": False}}
         return
     logger = logging.getLogger("huggingface_hub")

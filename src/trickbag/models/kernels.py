@@ -5,6 +5,7 @@ The faults are those of torch 2.14 on x86. No network is changed: its layers' fo
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,9 +13,8 @@ from torch import Tensor, nn
 
 from .. import tricks
 from ..reparam.blocks import is_narrow_strided_1x1, slice_then_convolve
-from ..tricks.overriding import Forward, is_plain_float32, overriding_forward
-
-_MIN_ROWS = 400  # On fewer, packing a linear layer's weight costs more than it saves.
+from ..tricks.overriding import Forward, overriding_forward
+from .packed import packed_forward
 
 
 @contextmanager
@@ -58,28 +58,10 @@ def _batch_as_one_row(conv: Any, x: Tensor) -> Tensor:
 
 
 @contextmanager
-def fixed_weights(model: nn.Module, winograd: bool = True) -> Iterator[None]:
+def fixed_weights(model: nn.Module, winograd: bool = True, int8: bool = False) -> Iterator[None]:
     """Within the block no weight may change: each is brought into its fastest form once, and kept."""
     with (
         tricks.winograd(model, fixed_weights=True) if winograd else nullcontext(),
-        overriding_forward(model, _packed_linear),
+        overriding_forward(model, partial(packed_forward, int8=int8)),
     ):
         yield
-
-
-def _packed_linear(layer: nn.Module) -> Forward | None:
-    """PyTorch's own linear layer packs its weight anew for every batch."""
-    if type(layer) is not nn.Linear or not torch.backends.mkldnn.is_available():
-        return None
-    packed: Tensor | None = None
-
-    def forward(linear: Any, x: Tensor) -> Tensor:
-        nonlocal packed
-        rows = x[..., 0].numel()
-        if torch.is_grad_enabled() or not is_plain_float32(x) or rows < _MIN_ROWS:
-            return nn.Linear.forward(linear, x)
-        if packed is None:
-            packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight, rows)
-        return torch.ops.mkldnn._linear_pointwise(x, packed, linear.bias, "none", [], "")
-
-    return forward

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..reparam import ReparamError, expand
 from .factory import create_model, timm_name
+from .multi_depth import MultiDepth
 from .structure import shrink_stem
 
 BACKBONE = "backbone.body.network."  # Where the named network's weights lie in a model with a head.
@@ -21,11 +22,13 @@ class ModelSpec:
     small_stem: bool = False
     reparam: str = "none"
     head: dict[str, Any] | None = None  # What its task adds to the named network, which is then a backbone.
+    depth: int | None = None  # The stages that are kept, for a multi-depth head.
 
     @property
     def architecture(self) -> str:
         """timm's name for it; for a network that timm would build wrongly, a name that timm refuses."""
-        plain = timm_name(self.name) if not self.small_stem and self.reparam == "none" and not self.head else None
+        is_changed = self.small_stem or self.reparam != "none" or self.head or self.depth
+        plain = None if is_changed else timm_name(self.name)
         return plain.partition(".")[0] if plain else f"trickbag_{self.name.partition('.')[0]}"
 
     def build(self, num_classes: int, size: tuple[int, int]) -> nn.Module:
@@ -33,7 +36,7 @@ class ModelSpec:
         model = create_model(self.name, num_classes, size=size)
         if self.small_stem:
             shrink_stem(model)
-        return add_branches(model, self.reparam)
+        return add_branches(MultiDepth(model, self.depth, num_classes) if self.depth else model, self.reparam)
 
 
 def add_branches(model: nn.Module, style: str, *, fresh: bool = False) -> nn.Module:

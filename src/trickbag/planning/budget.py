@@ -8,7 +8,7 @@ from ..models.structure import Cost, measure, multiply_adds_a_value
 from ..tricks import winograd_share
 from .survey import Survey
 
-_GPU_SPEED = 50  # The work that a GPU is given, in CPUs.
+GPU_SPEED = 50  # The work that a GPU is given, in CPUs.
 _MOVING_PER_VALUE = 100  # In multiply-adds: its norm, its activation and its trips to memory.
 _SAFETY = 1.5
 
@@ -20,7 +20,6 @@ class Budget:
     work: float | None = None  # What fits into --time. Without it the data's size decides.
     scoring_slowdown: float = 1.0
     winograd: bool = False
-    is_rushed: bool = False
 
     def cost(self, model: nn.Module, size: tuple[int, int]) -> Cost:
         """Under --time it is corrected for what else takes time, or saves it."""
@@ -42,5 +41,5 @@ class Budget:
 
     def _left(self, usual: float, image_work: float) -> float:
         if self.work is None:
-            return usual * (_GPU_SPEED if self.gpu else 1)
+            return usual * (GPU_SPEED if self.gpu else 1)
         return max(0.0, self.work - self.data.scored_images * image_work * self.scoring_slowdown)

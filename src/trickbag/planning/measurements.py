@@ -20,18 +20,26 @@ _CONVOLUTIONS_TIMED, _FILES_TIMED = 24, 8
 class Measurements(NamedTuple):
     work: float  # The multiply-adds that all ranks can do in the time that decoding leaves.
     scoring_slowdown: float  # Scoring is in float32, whatever training is in.
-    is_rushed: bool = False  # So little time is left that a slow start could take all of it.
 
 
 def measure_machine(data: Survey, hardware: Hardware, precision: str, deadline: Deadline) -> Measurements:
     """All ranks measure, so that they load the machine as in training, and all take rank 0's result."""
     speeds = {name: _speed(hardware, name) for name in {precision, "float32"}}
-    some, started = [sample.image for sample in evenly_spaced(data.samples, _FILES_TIMED)], time.monotonic()
-    list(Preprocess((128, 128)).read(some))
-    decoding = (time.monotonic() - started) / len(some) * (data.images + data.scored_images)
-    seconds = max(deadline.left() - decoding - _SET_UP_SECONDS, deadline.left() / 2)  # The cache may be warm.
+    seconds = max(
+        deadline.left() - seconds_to_decode(data) - _SET_UP_SECONDS, deadline.left() / 2
+    )  # The cache may be warm.
     work, slowdown = seconds * speeds[precision] * hardware.world.size, speeds[precision] / speeds["float32"]
-    return hardware.world.all_gather(Measurements(work, slowdown, seconds < 2 * _SET_UP_SECONDS))[0]
+    return hardware.world.all_gather(Measurements(work, slowdown))[0]
+
+
+def seconds_to_decode(data: Survey) -> float:
+    """All the images, with a cold cache."""
+    some, timings = [sample.image for sample in evenly_spaced(data.samples, _FILES_TIMED)], list[float]()
+    while len(timings) < 2 and sum(timings) < 0.2:  # The first also loads the decoders.
+        started = time.monotonic()
+        list(Preprocess((128, 128)).read(some))
+        timings.append(time.monotonic() - started)
+    return min(timings) / len(some) * (data.images + data.scored_images)
 
 
 def _speed(hardware: Hardware, precision: str) -> float:

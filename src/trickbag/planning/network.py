@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from .. import tricks
 from ..errors import InputError
 from ..models import create_model, traits
+from ..models.multi_depth import MultiDepth, is_chain
 from ..models.spec import ModelSpec, add_branches
-from ..models.structure import heads, shrink_stem
+from ..models.structure import heads, shrink_stem, stages
 from ..randomness import torch_seed
 from ..recipe import Draft, Recipe
 from ..recipe.options import spell
@@ -35,6 +36,8 @@ def initial_network(spec: ModelSpec, recipe: Recipe, start: Start | None, classe
         unsupported["stochastic_depth"] = 0.0, f"{name} has no branches that can be dropped"
     if spec.small_stem and (traits(name).sized or not shrink_stem(model)):
         unsupported["small_stem"] = False, f"the stem of {name} has no halving to spare"
+    if spec.depth:
+        model = _cut(model, spec, recipe.size, max(2, len(classes)))
     if recipe.pretrained and classes:
         _shrink_new_head(model)
 
@@ -66,8 +69,12 @@ def settle_network(
         draft.force("small_stem", True, "the weights were trained with it", overridden_by="model")
     if spec.reparam != "none":
         draft.force("reparam", spec.reparam, "the weights have their own branches", overridden_by="model")
+    if spec.depth:
+        draft.force("depth", spec.depth, "the weights were trained with it", overridden_by="model")
+    elif start and start.spec:
+        draft.force("depth", None, "the weights have a head of another kind", overridden_by="model")
     draft.suggest(small_stem=not draft.pretrained and min(draft.size) < _SMALL_STEM_BELOW, zero_gamma=True)
-    spec = replace(spec, small_stem=draft.small_stem, reparam=draft.reparam, head=None)
+    spec = replace(spec, small_stem=draft.small_stem, reparam=draft.reparam, head=None, depth=draft.depth)
     network = initial_network(spec, draft.recipe(), start, classes)
     for option, (plain, because) in network.unsupported.items():
         draft.force(option, plain, because, overridden_by="model")
@@ -87,6 +94,15 @@ def _create(recipe: Recipe, name: str, class_count: int, download: bool) -> nn.M
         return create(drop_path_rate=recipe.stochastic_depth)
     except TypeError:
         return create()
+
+
+def _cut(model: nn.Module, spec: ModelSpec, size: tuple[int, int], class_count: int) -> nn.Module:
+    assert spec.depth
+    if spec.depth > len(stages(model)):
+        raise InputError(f"--depth {spec.depth} cannot apply: {spec.name} has {len(stages(model))} stages.")
+    if not is_chain(model, spec.depth, size):
+        raise InputError(f"--depth {spec.depth} cannot apply: {spec.name} cannot be cut there at this size.")
+    return MultiDepth(model, spec.depth, class_count)
 
 
 def _initialize(model: nn.Module, recipe: Recipe) -> bool:

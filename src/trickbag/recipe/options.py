@@ -59,6 +59,9 @@ class Recipe:
     )
     zero_gamma: bool = _option(False, NETWORK, SWITCH, "Start each residual block as the identity.")
     whiten: bool = _option(False, NETWORK, SWITCH, "Set the first conv to whiten the data's patches, and freeze it.")
+    depth: int | None = _option(
+        None, NETWORK, whole(1), "Cut the network after this many stages, and let the head read all of them."
+    )
     freeze: int = _option(0, NETWORK, whole(0), "How many of the first stages keep their weights.")
     fit_head: bool = _option(False, NETWORK, SWITCH, "Fit the head to the pretrained features first.")
 
@@ -88,6 +91,9 @@ class Recipe:
     time: float | None = _option(None, OPTIMISATION, DURATION, "A budget for the whole command, in place of epochs.")
     pace: tuple[int, ...] | None = _option(
         None, OPTIMISATION, PACE, "The steps in each hundredth of the schedule; replays a run with --time."
+    )
+    cached_images: int | None = _option(
+        None, OPTIMISATION, whole(2), "How many images' features there was time for; replays a run with --time."
     )
     batch_size: int = _option(128, OPTIMISATION, whole(2), "Images in each update of the weights.")
     accumulate: int = _option(1, OPTIMISATION, whole(1), "Micro-batches of gradient accumulation, to save memory.")
@@ -164,6 +170,7 @@ class Recipe:
         "float32", MACHINE, choice("float32", "bfloat16", "float16"), "The type that training computes in."
     )
     cache_features: bool = _option(False, MACHINE, SWITCH, "Compute the frozen stages' output only once.")
+    int8_features: bool = _option(False, MACHINE, SWITCH, "Compute frozen features with int8 linear layers, on a CPU.")
     winograd: bool = _option(False, MACHINE, SWITCH, "Fewer multiplications in 3x3 convs, in float32 on a CPU.")
     compile: bool = _option(False, MACHINE, SWITCH, "Compile the network; on CUDA, into CUDA graphs.")
     validate_every: int = _option(0, MACHINE, whole(0), "Epochs between scores in the history; 0 is at the end.")

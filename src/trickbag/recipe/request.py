@@ -67,7 +67,10 @@ class Draft(_RecipeFields):
             self.force("time", None, "--epochs sets the run's length", overridden_by="epochs")
         for length in ("time", "epochs"):
             if length in self.options or self.time:
-                self.force("pace", None, "the run has a length of its own", overridden_by=length)
+                for recorded in ("pace", *{"cached_images"} & self.given.keys()):
+                    self.force(recorded, None, "the run has a length of its own", overridden_by=length)
+        if "depth" not in self.options and self.model != request.from_file.get("model", self.model):
+            self.force("depth", None, "it was for another network", overridden_by="model")
         if self.time:
             self.force("epochs", None, "--time sets the run's length", overridden_by="time")
             del self.values["epochs"]

@@ -7,14 +7,11 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import islice
-from statistics import median
 
 from ..console import note
 from ..deadline import Deadline
 from ..errors import InputError, TrainingDiverged, is_out_of_memory
-from ..inference.predictor import batched
 from ..interrupts import interrupt, postponing_interrupts
-from ..recipe import Recipe
 from ..runs.folder import METRICS
 from .checkpoint import Checkpoint, Checkpointer
 from .loop import Trainer
@@ -29,17 +26,17 @@ _MIN_COMPARED, _MAX_COMPARED = 100, 1000
 
 
 @contextmanager
-def fit(task: Task, recipe: Recipe, checkpointer: Checkpointer) -> Iterator[Trainer]:
+def fit(task: Task, checkpointer: Checkpointer) -> Iterator[Trainer]:
     """Train `task.model`, from the start or from the checkpointer's saved state.
 
     Within the block the model has its final weights. If the block fails, a checkpoint keeps the training.
     """
-    saved, world = checkpointer.saved, task.hardware.world
+    saved, world, budget = checkpointer.saved, task.hardware.world, task.recipe.time
     if saved:
         task.model.load_state_dict(saved.under("model/"))  # `prepare` may run the frozen stages.
-    deadline = reserve_for_the_end(Deadline(checkpointer.started, recipe.time), task) if recipe.time else None
+    deadline = reserve_for_the_end(Deadline(checkpointer.started, budget), task) if budget else None
     task.prepare(None if saved else deadline, is_resumed=bool(saved))  # A run that has begun is never refused.
-    trainer = Trainer(task, recipe, checkpointer, _timed_pace(task, deadline, saved) if deadline else None)
+    trainer = Trainer(task, task.recipe, checkpointer, _timed_pace(task, deadline, saved) if deadline else None)
     checkpointer.saved = saved = None  # Its tensors need not outlive their copies.
     try:
         _take_steps(trainer)
@@ -72,16 +69,17 @@ def _take_steps(trainer: Trainer) -> None:
                 trainer.save()
     if timed and timed.ended_early:
         note(f"Ending early, after {trainer.epoch:.0f} epochs: more would not help.")
-    if timed and timed.was_cut_short:
+    if timed and timed.was_cut_short and not trainer.recipe.fit_head:
         note("The time ran out before the schedule ended, so the model is undertrained. Allow more time.")
 
 
 def _timed_pace(task: Task, deadline: Deadline, saved: Checkpoint | None) -> TimedPace:
-    recipe, end = task.recipe, deadline.end
+    recipe = task.recipe
     max_steps = round(min(task.max_epochs(recipe.pretrained) * task.image_count / recipe.batch_size, sys.maxsize))
     if saved:  # However long it took to start again, the schedule keeps half of what it had left.
-        end = max(end, time.monotonic() + (end - deadline.started - saved.facts["seconds"]) / 2)
-    return TimedPace(recipe, end, max_steps, saved.facts["pace"] if saved else None, task.hardware.world)
+        had_left = deadline.end - deadline.started - saved.facts["seconds"]
+        deadline = replace(deadline, budget=deadline.budget + max(0, had_left / 2 - deadline.left()))
+    return TimedPace(recipe, deadline, max_steps, saved.facts["pace"] if saved else None, task.hardware.world)
 
 
 def reserve_for_the_end(deadline: Deadline, task: Task) -> Deadline:
@@ -90,7 +88,7 @@ def reserve_for_the_end(deadline: Deadline, task: Task) -> Deadline:
     A new run is refused if that leaves no room for a few steps.
     """
     data, world, setup = task.data, task.hardware.world, task.setup
-    per_image, timed = seconds_to_score_an_image(task), setup.index.samples[:_NAMES_TIMED]
+    per_image, timed = task.seconds_to_score_an_image(), setup.index.samples[:_NAMES_TIMED]
     started = time.monotonic()
     for sample in timed:
         json.dumps([setup.index.relative(sample), sample.label])
@@ -104,18 +102,6 @@ def reserve_for_the_end(deadline: Deadline, task: Task) -> Deadline:
         steps = MIN_STEPS * passes * per_image * task.recipe.batch_size / world.size
         world.on_main(lambda: deadline.require(reserved + steps, "a few steps and scoring"))
     return replace(deadline, reserved=reserved)
-
-
-def seconds_to_score_an_image(task: Task) -> float:
-    """Measured, on one rank."""
-    data, timings = task.data, []
-    views = next(batched(islice(data.val.views(), task.recipe.batch_size), task.recipe.size, task.run.pixels_per_batch))
-    with task.run.for_many_batches():
-        for _ in range(3):
-            started = time.monotonic()
-            task.score_once(views)
-            timings.append((time.monotonic() - started) / len(views))
-    return median(timings) + max(split.store.seconds_to_read_an_image() for split in (data.val, data.test))
 
 
 def images_to_compare(task: Task) -> int:

@@ -16,6 +16,7 @@ from ..console import note, progress
 from ..distributed import World
 from ..errors import is_out_of_memory
 from ..models.kernels import fast_kernels
+from ..parallel import Map, batch_threads
 from ..randomness import torch_seed
 from ..recipe import Recipe
 from .checkpoint import Checkpoint, Checkpointer
@@ -46,9 +47,11 @@ class Trainer:
         self.ema = tricks.WeightAverage(task.model) if recipe.ema else None
         self.history = History(recipe.lr)
         self.step, self.lr = 0, 0.0
+        self.in_threads: Map = map
         if checkpointer.saved:
             self._restore(checkpointer.saved)
         self.first_step = self.step
+        self.scaler.scale(torch.ones((), device=self.hardware.device))  # Its first call is not safe in threads.
         self.batch_norm = BatchNormGuard(task.model, fresh=not recipe.pretrained)
         self.loss: Any = DistributedDataParallel(_Loss(task)) if self.world.size > 1 else task.loss
         # Batch norm needs two images. A rank with fewer reuses another rank's shard, with a loss weight of 0.
@@ -64,7 +67,14 @@ class Trainer:
         """Take the pace's steps, pausing after each where a checkpoint can be made."""
         recipe, model = self.recipe, self.task.model
         warmup = warmup_length(recipe, self.task.image_count)
-        with fast_kernels(model, recipe.winograd), self.task.auxiliary.attached(model), progress("Training") as update:
+        # Two halves' gradients add up to the same bits in either order. Three parts' would not.
+        is_alone = not self.hardware.is_gpu and self.world.size == recipe.accumulate == 1
+        with (
+            fast_kernels(model, recipe.winograd),
+            self.task.auxiliary.attached(model),
+            batch_threads(2 if is_alone and self.task.splits_over_threads() else 1) as self.in_threads,
+            progress("Training") as update,
+        ):
             for start, end in pace:
                 if int(self.epoch) > len(self.history.rows):
                     score = None
@@ -100,15 +110,19 @@ class Trainer:
         self.batch_norm.forget_initial_values(self.step)
         batch = self.task.batch(self.step, done, self.rows)
         count, parts, first = len(batch[0]), self.recipe.accumulate, self.rows.start
-        total = torch.zeros((), device=self.hardware.device)
-        for start, end in pairwise(-(-count * part // parts) for part in range(parts + 1)):
+
+        def backward(rows: tuple[int, int]) -> Tensor:
+            start, end = rows
             with self.loss.no_sync() if self.world.size > 1 and end < count else nullcontext():
                 with self.hardware.autocast(self.recipe.precision):
                     part = tuple(tensor[start:end] for tensor in batch)
                     loss = self.loss(part, self.step, slice(first + start, first + end)) * (end - start) * self.weight
                 self.scaler.scale(loss * self.world.size).backward()  # The ranks' gradients are averaged.
-            total += loss.detach()
-        return total
+            return loss.detach()
+
+        run, parts = (self.in_threads, 2) if parts == 1 and self.in_threads is not map else (map, parts)
+        losses = run(backward, pairwise(-(-count * part // parts) for part in range(parts + 1)))
+        return sum(losses, torch.zeros((), device=self.hardware.device))
 
     def _gradients_within_memory(self, done: float) -> Tensor:
         while True:

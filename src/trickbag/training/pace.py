@@ -5,9 +5,10 @@ from bisect import bisect
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
 from statistics import median_low
 
+from ..deadline import Deadline
 from ..distributed import SINGLE_PROCESS, World
 from ..recipe import Recipe
 from ..recipe.kinds import PHASES
@@ -41,7 +42,7 @@ class TimedPace:
     def __init__(
         self,
         recipe: Recipe,
-        deadline: float,
+        deadline: Deadline,
         max_steps: int,
         taken: list[int] | None = None,
         world: World = SINGLE_PROCESS,
@@ -73,17 +74,18 @@ class TimedPace:
         behind = phase_ends[phase - 1] if phase else 0  # A resumed run spreads the rest over the time that is left.
         begun = last = time.monotonic()
         recent: deque[float] = deque(maxlen=5)
-        for step in range(first_step, self.max_steps):
-            now = time.monotonic()
+        ticks = self.deadline.slowdown.watch() if self.recipe.start_size == 1 else repeat(None)
+        for step, _ in zip(range(first_step, self.max_steps), ticks, strict=False):
+            now, end = time.monotonic(), self.deadline.end
             if step == first_step + 1:  # The first step also pays for setting up, and says nothing about the others.
                 begun = now
             elif step > first_step:
                 recent.append(now - last)
             last, step_seconds = now, median_low(recent or [0])
-            if step and now + step_seconds > self.deadline:
+            if step and now + step_seconds > end:
                 return
-            is_last = now + 2 * step_seconds > self.deadline
-            share = (now + step_seconds * (1 if is_last else 0.5) - begun) / max(self.deadline - begun, 1e-9)
+            is_last = now + 2 * step_seconds > end
+            share = (now + step_seconds * (1 if is_last else 0.5) - begun) / max(end - begun, 1e-9)
             by_clock = bisect(phase_ends, behind + share * (phase_ends[-1] - behind))
             phase = min(PHASES - 1, max(phase, by_clock, step * PHASES // self.max_steps))
             yield phase

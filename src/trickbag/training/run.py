@@ -42,14 +42,15 @@ def train_run(
         if saved:
             task = restore(saved, request, datasets, hardware, read_stored_split(folder, datasets.index, world))
         else:
-            task = set_up(request, datasets, hardware, Deadline(started, request.time) if request.time else None)
+            deadline = Deadline(started, request.time) if request.time else None
+            task = set_up(request, datasets, hardware, deadline, tries=True)
         data_checksum = take_inventory(task.setup.inventory, folder, world, saved.facts["data"] if saved else None)
         if saved:
             note(f"Resuming {folder} after step {saved.facts['step']:,}.")
         else:
             world.on_main(lambda: save_recipe(folder / RECIPE, task.recipe, is_final=False))
             announce(task, request)
-        with fit(task, task.recipe, Checkpointer(folder, started, saved, data_checksum)) as trainer:
+        with fit(task, Checkpointer(folder, started, saved, data_checksum)) as trainer:
             return save_run(task, trainer, folder)
 
 

@@ -1,9 +1,11 @@
 """All that comes before the first step: plan the run or read its stored recipe, decode the data, build the model."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +23,7 @@ from ..planning.constraints import training_precision
 from ..planning.measurements import measure_machine
 from ..planning.plan import Plan, adjust_to_data, on_another_machine, plan
 from ..planning.start import Start, open_start
-from ..planning.survey import survey
+from ..planning.survey import Survey, survey
 from ..recipe import OPTIONS, PRESETS, Recipe, Request
 from ..recipe.options import MACHINE, spell
 from ..runs.folder import SPLIT, weights_digest
@@ -37,22 +39,24 @@ _ALWAYS_ANNOUNCED = {"size", "resize", "epochs", "batch_size", "optimizer", "lr"
 
 
 class FeatureCache:
-    """The frozen stages' output, which no seed changes. Only the last run's is kept, to bound the memory."""
+    """The frozen stages' output, which no seed changes. Only the last run's or trial's is kept, to bound the memory."""
 
     def __init__(self) -> None:
-        self._kept: tuple[object, Tensor, float] | None = None
+        self._kept: tuple[object, list[Tensor], float] | None = None
         self.seconds_saved = 0.0
 
-    def put(self, key: object, features: Tensor, seconds: float) -> None:
+    def put(self, key: object, features: list[Tensor], seconds: float) -> None:
         self._kept = key, features, seconds
 
-    def get(self, key: object, first_rows: Tensor) -> Tensor | None:
+    def get(self, key: object, first_rows: list[Tensor]) -> list[Tensor] | None:
         """`key` stands for the preprocessing. Equal features for the first batch imply the same frozen weights."""
-        if self._kept and self._kept[0] == key and torch.equal(self._kept[1][: len(first_rows)], first_rows):
-            self.seconds_saved += self._kept[2]
-            return self._kept[1]
-        self._kept = None
-        return None
+        kept, self._kept = self._kept, None
+        if not kept or (kept[0], len(kept[1])) != (key, len(first_rows)):
+            return None
+        if not all(torch.equal(whole[: len(rows)], rows) for whole, rows in zip(kept[1], first_rows, strict=True)):
+            return None
+        self.seconds_saved += kept[2]
+        return kept[1]
 
 
 class DatasetCache:
@@ -86,6 +90,18 @@ class DatasetCache:
         if self._checksum is None:
             self._checksum = checksum(setup.data_entries())
         return self._checksum
+
+
+@dataclass(frozen=True)
+class Trials:
+    """What a task needs to try networks on the training images."""
+
+    request: Request
+    survey: Survey
+    hardware: Hardware
+    deadline: Deadline | None
+    datasets: DatasetCache
+    plan_and_load: Callable[[dict[str, Any]], tuple[Plan, Dataset, Fingerprints]]  # With these further defaults.
 
 
 @dataclass(frozen=True)
@@ -128,14 +144,23 @@ class Setup:
         return [text] if overlap else []
 
 
-def set_up(request: Request, datasets: DatasetCache, hardware: Hardware, deadline: Deadline | None = None) -> Task:
-    """A new run."""
+def set_up(
+    request: Request, datasets: DatasetCache, hardware: Hardware, deadline: Deadline | None = None, tries: bool = False
+) -> Task:
+    """A new run. If it `tries`, the task may choose its network by trials on the training images."""
     facts = survey(datasets.index, request)
-    precision = training_precision(request.given, PRESETS[request.preset], hardware)
-    measured = measure_machine(facts, hardware, precision, deadline) if deadline else None
-    planned = plan(request, task_class(facts.task).rules, facts, hardware, measured)
-    known = _already_trained_on(planned.recipe, planned.start)
-    data = datasets.load(planned.recipe, planned.start, known, deadline)
+    task, measured = task_class(facts.task), None
+
+    def plan_and_load(defaults: dict[str, Any]) -> tuple[Plan, Dataset, Fingerprints]:
+        planned = plan(replace(request, defaults=request.defaults | defaults), task.rules, facts, hardware, measured)
+        known = _already_trained_on(planned.recipe, planned.start)
+        return planned, datasets.load(planned.recipe, planned.start, known, deadline), known
+
+    found = task.search(Trials(request, facts, hardware, deadline, datasets, plan_and_load)) if tries else {}
+    if deadline and not found:
+        precision = training_precision(request.given, PRESETS[request.preset], hardware)
+        measured = measure_machine(facts, hardware, precision, deadline)
+    planned, data, known = plan_and_load(found)
     new_share = 1 - known.count(data.train.digests) / len(data.train) if known else 1
     planned = adjust_to_data(planned, request, data, new_share, hardware)
     return _with_model(planned.recipe, planned.spec, planned.start, known, datasets, data, hardware, planned)

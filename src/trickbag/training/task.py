@@ -1,11 +1,13 @@
 """What a run needs from its task. Checkpoints, time budgets, ranks and studies are the same for all tasks."""
 
 import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
+from statistics import median
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -18,6 +20,7 @@ from ..data.batches import zoom_for
 from ..data.dataset import Split
 from ..deadline import Deadline
 from ..inference.outputs import outputs_for
+from ..inference.predictor import batched
 from ..models.spec import ModelSpec, Normalize
 from ..planning.network import initial_network
 from ..planning.plan import Rules
@@ -27,7 +30,7 @@ from ..reparam import fuse
 from ..report.run import Report
 
 if TYPE_CHECKING:
-    from .setup import Setup
+    from .setup import Setup, Trials
 
 EAGER_STEPS = 10  # Batch norm's momentum changes in the first steps, and each change would compile anew.
 
@@ -63,6 +66,11 @@ class Task(ABC):
 
     # The model
 
+    @staticmethod
+    def search(trials: "Trials") -> dict[str, Any]:
+        """Defaults that are chosen by evidence, before `rules` fills in the others."""
+        return {}
+
     @classmethod
     def build_model(cls, spec: ModelSpec, class_count: int, size: tuple[int, int]) -> nn.Module:
         """To load saved weights into."""
@@ -97,7 +105,14 @@ class Task(ABC):
         return []
 
     def prepare(self, deadline: Deadline | None = None, is_resumed: bool = False) -> None:  # noqa: B027
-        """Passes over the images before the first step. A resumed run's model has its trained weights already."""
+        """Passes over the images before the first step. A resumed run's model has its trained weights already.
+
+        What the clock decides here goes into `self.recipe`.
+        """
+
+    def splits_over_threads(self) -> bool:
+        """Whether, in training mode, two threads may each call `loss` on a half of a batch at once."""
+        return False
 
     def train_mode(self) -> None:
         self.model.train()
@@ -125,6 +140,17 @@ class Task(ABC):
         results = list(chain(*self.hardware.world.all_gather(list(found))))
         is_finite = all(tensor.isfinite().all() for tensor in self.model.state_dict().values())
         return Score(self.outputs.scores(results), results, is_finite, partial(self.outputs.pseudo_values, results))
+
+    def seconds_to_score_an_image(self) -> float:
+        """Measured, on one rank."""
+        data, recipe, timings = self.data, self.recipe, []
+        views = next(batched(islice(data.val.views(), recipe.batch_size), recipe.size, self.run.pixels_per_batch))
+        with self.run.for_many_batches():
+            for _ in range(3):
+                started = time.monotonic()
+                self.score_once(views)
+                timings.append((time.monotonic() - started) / len(views))
+        return median(timings) + max(split.store.seconds_to_read_an_image() for split in (data.val, data.test))
 
     def score_once(self, views: np.ndarray) -> None:
         """All the work that the first validation images cause at the end of a run, so that it can be timed."""

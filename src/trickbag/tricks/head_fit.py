@@ -1,10 +1,13 @@
 """Fit a new classifier head before fine-tuning, so that no random head disturbs the pretrained layers."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 HEAD_FIT_IMAGES = 2048  # About as many as it repays.
+_RIDGES = (0.1, 0.3, 1.0, 3.0)
 
 
 def fit_head(
@@ -34,3 +37,23 @@ def fit_head(
     optimizer.step(objective)
     fitted = weight.detach() / scale
     return fitted, bias.detach() - fitted @ mean
+
+
+class LeaveOneOut(NamedTuple):
+    errors: Tensor  # For each image, the probability given to other classes than its own.
+    top1: float  # In percent.
+    ridge: float  # The best penalty, for features whose rows have a mean squared length of 1.
+
+
+def leave_one_out(gram: Tensor, labels: Tensor) -> LeaveOneOut:
+    """Predict each image by ridge regression on all the others, in closed form from the (N, N) products of features."""
+    gram, labels = gram.float().cpu(), labels.cpu().unique(return_inverse=True)[1]
+    values, vectors = torch.linalg.eigh(gram / gram.diagonal().mean().clamp(min=1e-12) + 1)  # The 1 is the bias.
+    targets = F.one_hot(labels).float()
+    shrinking = 1 / (values.clamp(min=0) + torch.tensor(_RIDGES)[:, None])
+    residuals = vectors @ (shrinking[:, :, None] * (vectors.T @ targets)) / (shrinking @ vectors.square().T)[:, :, None]
+    best = int(residuals.square().sum((1, 2)).argmin())
+    scores = targets - residuals[best]
+    sharpness = min(2 ** torch.arange(0, 4.1, 0.25), key=lambda each: F.cross_entropy(scores * each, labels).item())
+    errors = 1 - (scores * sharpness).softmax(1)[torch.arange(len(labels)), labels]
+    return LeaveOneOut(errors, 100 * (scores.argmax(1) == labels).float().mean().item(), _RIDGES[best])

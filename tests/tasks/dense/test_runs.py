@@ -186,12 +186,14 @@ CHANGES = {
     **{"dropout": 0.3, "stochastic_depth": 0.3, "flip": False, "alternate_flips": False, "crop": False, "shift": 0.2},
     **{"crop_area": 0.9, "color_jitter": 0.2, "pca_noise": 0.1, "random_erasing": 0.9, "start_size": 0.5},
     **{"label_smoothing": 0.1, "precision": "bfloat16", "head_lr": 0.1, "aux_head": False, "ignore": "red"},
+    "depth": 3,
 }
 REFUSALS = {
     **{"mixup": 0.2, "cutmix": 1, "teacher": "run", "temperature": 2, "fit_head": True, "trivial_augment": True},
     **{"whiten": True, "cache_features": True, "crop_fraction": 0.9, "resize": "crop", "val_fraction": 0.5},
     **{"shake_forward": "even", "shake_backward": "even", "shake_level": "batch", "zero_gamma": True, "freeze": 1},
     **{"output_stride": 8, "model": "sprint24", "task": "detect", "group_column": "patient"},
+    **{"cached_images": 4, "int8_features": True},
 }
 
 

@@ -1,5 +1,6 @@
 """A classifier's batches: crops, flips and mixing, with soft targets."""
 
+import threading
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,7 @@ from ...data.batches import Batches, zoom_for
 from ...randomness import stream
 
 _UNALTERED_SHARE = 0.3
+_READING = threading.Lock()  # A store serves one thread at a time.
 
 
 class LabelBatches(Batches):
@@ -25,9 +27,10 @@ class LabelBatches(Batches):
 
     def plain(self, chosen: np.ndarray, flips: np.ndarray) -> Tensor:
         """Images without augmentation, from 0 to 1."""
-        if self.resident is None:
-            self.store.read_ahead(self.rows[chosen])
-        return self.cut(chosen, self._frames(chosen), flips, self.recipe.size)
+        with _READING:
+            if self.resident is None:
+                self.store.read_ahead(self.rows[chosen])
+            return self.cut(chosen, self._frames(chosen), flips, self.recipe.size)
 
     def _frames(self, chosen: np.ndarray) -> np.ndarray:
         """The box of each cached image that prediction sees."""

@@ -11,6 +11,8 @@ from ... import tricks
 from ...errors import InputError
 from ...hardware import Hardware
 from ...models import create_model, traits
+from ...models.multi_depth import MultiDepth
+from ...models.packed import has_int8
 from ...models.sprint import WIDTHS
 from ...models.structure import Cost, batch_norms, first_convs, heads, stages
 from ...planning.budget import Budget
@@ -21,6 +23,7 @@ from ...planning.start import Start, find_start, settle_start
 from ...planning.survey import Survey
 from ...recipe import Draft
 from ...recipe.options import spell
+from ...recipe.request import DATA
 from ...tricks.muon import orthogonalizing_work
 from ...tricks.schedules import progressive_costs
 from .teacher import teacher_columns
@@ -33,14 +36,14 @@ _SIDES = (224, 192, 160, 128, 96)
 _MIN_LARGEST_SIDE = 160
 _TOLERATED_IMBALANCE = 3
 _PASSES_OF_A_SHORT_FINE_TUNING = 3
-_EPOCHS_THAT_REPAY_AUGMENTATION = 8
+EPOCHS_THAT_REPAY_AUGMENTATION = 8
 _EPOCHS_OF_A_WHOLE_FINE_TUNING = 12
 _MIN_SAMPLES_TO_UNFREEZE, _MIN_SAMPLES_TO_UNFREEZE_ALL = 600, 6000  # Images times epochs.
 
 
 MAX_FINE_TUNING_EPOCHS, MAX_SCRATCH_EPOCHS = 30.0, 200.0  # More would not help.
 _WORK_THAT_REPAYS_COMPILING = 2e16
-_CHANGE_PIXELS = ("crop", "color_jitter", "pca_noise", "trivial_augment", "random_erasing", "mixup", "cutmix")
+CHANGE_PIXELS = ("crop", "color_jitter", "pca_noise", "trivial_augment", "random_erasing", "mixup", "cutmix")
 
 
 def classification_rules(draft: Draft, budget: Budget, hardware: Hardware) -> NetworkChoice:
@@ -65,7 +68,7 @@ def classification_rules(draft: Draft, budget: Budget, hardware: Hardware) -> Ne
         suggest_fine_tuning(draft, budget, cost, fragile=not start and bool(batch_norms(model)))
         # Batch norm's features shift as soon as it trains, and a head fitted to the old ones then misleads.
         features_hold = not batch_norms(model) or draft.freeze == len(stages(model)) > 0
-        draft.suggest(fit_head=features_hold and not kept_rows and draft.epochs >= 1)
+        draft.suggest(fit_head=not kept_rows and bool(draft.depth or (features_hold and draft.epochs >= 1)))
     else:
         suggest_scratch(draft, budget, model, cost)
     suggest_common(draft, data)
@@ -76,6 +79,10 @@ def classification_rules(draft: Draft, budget: Budget, hardware: Hardware) -> Ne
         teacher_columns(Path(draft.teacher), data.classes)  # A wrong teacher is refused before any image is decoded.
     settle_compilation(draft, budget, cost)
     settle_feature_cache(draft, model, cost, data, hardware)
+    if not draft.cache_features or draft.flip:
+        draft.force("cached_images", None, "it needs cached features without flips", overridden_by=DATA)
+    if not (draft.cache_features or draft.fit_head) or hardware.is_gpu or not has_int8():
+        draft.force("int8_features", False, "it is for frozen features on an x86 CPU", overridden_by=DATA)
     return NetworkChoice(model, spec, cost, start)
 
 
@@ -107,7 +114,7 @@ def pretrained_model(draft: Draft, budget: Budget) -> str:
     """The accurate one, unless --time does not surely cover fitting a head to it, and some steps."""
     if not draft.time:
         return PRETRAINED
-    height, width = draft.values.get("size") or _shaped(_sides(budget)[-1], budget.data)
+    height, width = draft.values.get("size") or shaped(_sides(budget)[-1], budget.data)
     work = _work_a_pixel(PRETRAINED, budget) * height * width
     images = max(budget.data.images * _PASSES_OF_FITTING_A_HEAD, _PASSES_OF_A_SHORT_RUN)
     return PRETRAINED if budget.surely_covers(images, work) else SMALL_PRETRAINED
@@ -126,15 +133,14 @@ def suggest_size(draft: Draft, name: str | None, budget: Budget) -> None:
     if name and has_own_size(name):
         draft.suggest(size=traits(name).size)
     elif name is None or not draft.pretrained:
-        draft.suggest(size=_shaped(min(max(data.side, 48 if budget.gpu else 16), 160 if budget.gpu else 96), data))
+        draft.suggest(size=shaped(min(max(data.side, 48 if budget.gpu else 16), 160 if budget.gpu else 96), data))
     else:
         sides = _sides(budget)
         work_a_pixel = _work_a_pixel(name, budget)
         works = {side: work_a_pixel * side**2 for side in sides}
-        # The small network's steps take far longer than its few multiply-adds suggest.
-        passes = data.images * (5 if name == SMALL_PRETRAINED and draft.time else _PASSES_OF_A_SHORT_FINE_TUNING)
+        passes = data.images * _PASSES_OF_A_SHORT_FINE_TUNING
         affordable = [side for side, work in works.items() if work * passes <= budget.for_fine_tuning(work)]
-        draft.suggest(size=_shaped(affordable[0] if affordable else sides[-1], data))
+        draft.suggest(size=shaped(affordable[0] if affordable else sides[-1], data))
 
 
 def scratch_model(draft: Draft, budget: Budget) -> str:
@@ -184,7 +190,7 @@ def suggest_fine_tuning(draft: Draft, budget: Budget, cost: Cost, fragile: bool 
     shown = wanted * budget.data.images if fragile else math.inf
     if depths and draft.reparam == "none":
         # A head fitted to frozen features is good without a single step.
-        if (shown < _MIN_SAMPLES_TO_UNFREEZE or (fragile and budget.is_rushed)) and not draft.stochastic_depth:
+        if shown < _MIN_SAMPLES_TO_UNFREEZE and not draft.stochastic_depth:
             draft.suggest(freeze=depths[-1])
         elif shown < _MIN_SAMPLES_TO_UNFREEZE_ALL or affordable_epochs(0, False) < wanted < 20:
             too_slow = [count for count in depths[:-1] if draft.time and affordable_epochs(count, True) < 1]
@@ -192,14 +198,14 @@ def suggest_fine_tuning(draft: Draft, budget: Budget, cost: Cost, fragile: bool 
 
     frozen = draft.freeze
     epochs = affordable_epochs(frozen, False)
-    if epochs < _EPOCHS_THAT_REPAY_AUGMENTATION:
-        epochs = min(affordable_epochs(frozen, True), _EPOCHS_THAT_REPAY_AUGMENTATION - 1)
+    if epochs < EPOCHS_THAT_REPAY_AUGMENTATION:
+        epochs = min(affordable_epochs(frozen, True), EPOCHS_THAT_REPAY_AUGMENTATION - 1)
         usual = max(2, min(4, int(epochs)))
     else:
         usual = min(_EPOCHS_OF_A_WHOLE_FINE_TUNING, int(epochs))
     draft.suggest(epochs=min(epochs, MAX_FINE_TUNING_EPOCHS) if draft.time else float(usual))
 
-    augments = draft.epochs >= _EPOCHS_THAT_REPAY_AUGMENTATION or not frozen
+    augments = draft.epochs >= EPOCHS_THAT_REPAY_AUGMENTATION or not frozen
     _suggest_augmentation(draft, budget.data, augments, crop_area=0.5)
     draft.suggest(optimizer="adamw", batch_size=_batch_size(budget.data, 64 if budget.gpu else 32))
 
@@ -222,12 +228,13 @@ def _work_a_pixel(name: str, budget: Budget) -> float:
     return budget.cost(create_model(name), (height, width)).multiply_adds / (height * width)
 
 
-def _shaped(side: int, data: Survey) -> tuple[int, int]:
+def shaped(side: int, data: Survey, multiple: int = 8) -> tuple[int, int]:
     """A square, unless the images are far from square: then their shape, at the square's area."""
     stretch = data.stretch
     if 1 / 2 < stretch**2 < 2:
         return side, side
-    return max(16, round(side / stretch / 8) * 8), max(16, round(side * stretch / 8) * 8)
+    height, width = (max(16, multiple, round(each / multiple) * multiple) for each in (side / stretch, side * stretch))
+    return height, width
 
 
 def _batch_size(data: Survey, most: int) -> int:
@@ -266,19 +273,22 @@ def settle_compilation(draft: Draft, budget: Budget, cost: Cost) -> None:
 def settle_feature_cache(draft: Draft, model: nn.Module, cost: Cost, data: Survey, hardware: Hardware) -> None:
     if not draft.values.get("cache_features", True):
         return
-    varying = [name for name in (*_CHANGE_PIXELS, "teacher") if getattr(draft, name)]
+    varying = [name for name in (*CHANGE_PIXELS, "teacher") if getattr(draft, name)]
     varying += ["start_size"] * (draft.start_size < 1)
     if not draft.freeze:
         draft.force("cache_features", False, "no stage is frozen", overridden_by="freeze")
     elif varying:
         because = f"{spell(varying[0], getattr(draft, varying[0]))} needs the images in every step"
         draft.force("cache_features", False, because, overridden_by=varying[0])
-    elif not _splits_exactly(model, stages(model)[draft.freeze - 1], draft.size):
+    elif not draft.depth and not _splits_exactly(model, stages(model)[draft.freeze - 1], draft.size):
         draft.force("cache_features", False, "the network cannot be cut there", overridden_by="model")
     else:
         sides = 2 if draft.flip else 1
         value_bytes = 4 if draft.precision == "float32" else 2
-        needed = sides * data.images * cost.stage_outputs[draft.freeze] * value_bytes
+        values = cost.stage_outputs[draft.freeze]
+        if isinstance(model, MultiDepth):
+            values = sum(map(sum, model.sizes[: draft.freeze])) + values * (draft.freeze < len(model.sizes))
+        needed = sides * (draft.cached_images or data.images) * values * value_bytes
         repays = draft.epochs + draft.fit_head > sides
         draft.suggest(cache_features=repays and needed <= hardware.activation_memory / 2)
 

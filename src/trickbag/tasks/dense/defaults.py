@@ -45,6 +45,8 @@ _CLASSIFICATION_ONLY = {
     "trivial_augment": (False, "it moves pixels without their labels"),
     "whiten": (False, "it is for classification"),
     "cache_features": (False, "the head reads the frozen stages too"),
+    "cached_images": (None, "the head reads the frozen stages too"),
+    "int8_features": (False, "the head reads the frozen stages too"),
     "crop_fraction": (None, "prediction keeps the whole image"),
 }
 

@@ -40,8 +40,9 @@ def batch_threads(most: int) -> Iterator[Map]:
             for future in pending:  # Nothing may still run when the caller hears of an error.
                 future.cancel() or future.exception()
 
+    torch.set_num_threads(cores // workers)  # Or the caller's idle threads would spin on the workers' cores.
     try:
         with ThreadPoolExecutor(workers, initializer=take_cores) as pool:
             yield ordered
     finally:
-        torch.set_num_threads(cores)  # The workers have also changed what new threads start with.
+        torch.set_num_threads(cores)

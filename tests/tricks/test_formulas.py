@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from trickbag import tricks
+from trickbag.tricks.head_fit import leave_one_out
 
 
 def rates(steps, **options):
@@ -239,3 +240,19 @@ def test_whitened_outputs_are_uncorrelated_at_unit_variance_in_opposite_pairs():
     expected = torch.kron(torch.tensor([[1.0, -1], [-1, 1]]), torch.eye(4))
     torch.testing.assert_close(outputs @ outputs.T / outputs.shape[1], expected, atol=1e-3, rtol=0)
     assert not conv.weight.requires_grad
+
+
+def test_leave_one_out_equals_refitting_without_each_image():
+    torch.manual_seed(0)
+    labels = torch.arange(30) % 3
+    features = torch.randn(30, 40) + torch.eye(3, 40)[labels] * 2
+    features /= features.square().sum(1).mean().sqrt()
+    found = leave_one_out(features @ features.T, labels * 7)
+    rows, targets, guesses = torch.cat([features, torch.ones(30, 1)], dim=1), torch.eye(3)[labels], []
+    for left_out in range(30):
+        others = torch.arange(30) != left_out
+        normal = rows[others].T @ rows[others] + found.ridge * torch.eye(41)
+        guesses.append((rows[left_out] @ torch.linalg.solve(normal, rows[others].T @ targets[others])).argmax())
+    right = torch.stack(guesses) == labels
+    assert 40 < found.top1 == pytest.approx(100 * right.float().mean().item())
+    assert found.errors[right].mean() < 0.5 < found.errors[~right].min()

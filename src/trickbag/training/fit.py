@@ -68,7 +68,7 @@ def _take_steps(trainer: Trainer) -> None:
             if world.is_main and trainer.checkpointer.is_due(trainer.recipe):
                 trainer.save()
     if timed and timed.ended_early:
-        note(f"Ending early, after {trainer.epoch:.0f} epochs: more would not help.")
+        note(f"Ending early, at the limit of {trainer.epoch:.0f} epochs for such a run.")
     if timed and timed.was_cut_short and not trainer.recipe.fit_head:
         note("The time ran out before the schedule ended, so the model is undertrained. Allow more time.")
 

@@ -276,7 +276,7 @@ def settle_feature_cache(draft: Draft, model: nn.Module, cost: Cost, data: Surve
     varying = [name for name in (*CHANGE_PIXELS, "teacher") if getattr(draft, name)]
     varying += ["start_size"] * (draft.start_size < 1)
     if not draft.freeze:
-        draft.force("cache_features", False, "no stage is frozen", overridden_by="freeze")
+        draft.force("cache_features", False, "no stage is frozen", overridden_by=DATA)
     elif varying:
         because = f"{spell(varying[0], getattr(draft, varying[0]))} needs the images in every step"
         draft.force("cache_features", False, because, overridden_by=varying[0])

@@ -40,6 +40,7 @@ _MUST_BE = {"pretrained": True, "fit_head": True, "reparam": "none", "small_stem
 _TRIAL_IMAGES = 320
 _SOME_TUNING, _MUCH_TUNING = 1.0, 3.5
 _SHARE_FOR_TRIALS = 0.1
+_MIN_GAIN = 0.002  # Less than one of a trial's images.
 _PASSES_TO_LOAD = 250  # To build a network for a trial and to score it, in the units of `Allowance`.
 _SET_UP_SECONDS = 0.8
 # Without --time, in the units of `Allowance`, for a CPU.
@@ -227,7 +228,7 @@ class _Search:
         ]
         gains = [expected[0] - errors for errors in expected]
         sure = [(gain.mean() - gain.std(correction=0) / len(gain) ** 0.5).item() for gain in gains]
-        best = tried[sure.index(max(sure))]
+        best = tried[sure.index(max(sure))] if max(sure) > _MIN_GAIN else tried[0]
         note(f"Tried on {len(best.errors):,} training images, each scored by a linear head on the others:")
         for trial, errors in zip(tried, expected, strict=True):
             if trial is best or trial.depth == trial.network.stages:

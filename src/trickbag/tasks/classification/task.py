@@ -88,7 +88,7 @@ class Classification(Task):
         self.network.train()
         super().train_mode()
         # A multi-depth head is fitted to the features as they are, and new statistics would shift them all.
-        for norm in batch_norms(self.model) if self.recipe.depth and self.recipe.fit_head else []:
+        for norm in batch_norms(self.model) if self.recipe.depth and self.recipe.pretrained else []:
             norm.eval()
 
     def batch(self, step: int, progress: float, rows: slice) -> tuple[Tensor, ...]:

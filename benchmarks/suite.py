@@ -12,12 +12,12 @@ from pathlib import Path
 from statistics import fmean
 
 import probe
-import timm
 from make_suite import HELD_OUT, TUNING
 from peer import SETTINGS
 from race import HEADER, PEER, contest, draw
 
-from trickbag.tasks.classification.defaults import PRETRAINED, SMALL_PRETRAINED
+from trickbag.models import create_model
+from trickbag.tasks.classification.candidates import NETWORKS
 
 
 def means(runs):
@@ -63,8 +63,8 @@ def main():
     parser.add_argument("--peer-seeds", type=int, help="by default as many")
     parser.add_argument("--plot", type=Path, default="suite.png")
     given = parser.parse_args()
-    for name in {probe.MODEL, SETTINGS["whole"]["model"], PRETRAINED, SMALL_PRETRAINED}:
-        timm.create_model(name, pretrained=True)  # No run's time includes a download.
+    for name in {probe.MODEL, SETTINGS["whole"]["model"], *(network.name for network in NETWORKS)}:
+        create_model(name, pretrained=True)  # No run's time includes a download.
 
     panels, leads = {}, {}
     for name in given.sets:

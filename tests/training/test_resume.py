@@ -1,7 +1,6 @@
 """A run that is stopped, in any way, goes on to the weights of one that was not."""
 
 import csv
-import errno
 import json
 import math
 import shutil
@@ -16,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 from pictures import QUICK, make_classes, same_weights, weights
+from safetensors import SafetensorError
 from scenes import scene, write
 
 import trickbag
@@ -23,6 +23,7 @@ from trickbag import InputError, TrainingDiverged
 from trickbag.data import dataset, readers
 from trickbag.interrupts import Terminated
 from trickbag.planning import measurements
+from trickbag.runs import config
 from trickbag.runs.claim import holding
 from trickbag.tasks.classification.task import Classification
 from trickbag.training.checkpoint import read_checkpoint
@@ -183,13 +184,11 @@ def test_two_processes_cannot_write_one_folder(unfinished, own_data):
 
 
 def test_on_a_full_disk_training_goes_on_and_the_last_checkpoint_stays(shapes, unbroken, tmp_path, monkeypatch, capfd):
-    write = Path.write_bytes
+    def fill_up(_, path, __):
+        path.with_name(".tmpAbC123").write_bytes(b"a start")
+        raise SafetensorError("I/O error: No space left on device (os error 28)")
 
-    def fill_up(path, content):
-        write(path, content[:100])
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    disk_fills = at_step(5, lambda _: monkeypatch.setattr(Path, "write_bytes", fill_up))
+    disk_fills = at_step(5, lambda _: monkeypatch.setattr(config, "save_file", fill_up))
     with disk_fills, pytest.raises(InputError, match=r"No space left.*trickbag resume"):
         trickbag.train(shapes, out=tmp_path, checkpoint_every=EVERY_STEP, **LONG)
     monkeypatch.undo()

@@ -77,11 +77,15 @@ class Batches:
         if self.resident is None:
             self.store.read_ahead(self.rows[self.sampler.batch(step + 1)[0][rows]])
 
-    def with_color_tricks(self, images: Tensor, step: int, part: tuple[int, np.ndarray]) -> Tensor:
-        """With the tricks that need no labels."""
+    def with_color_tricks(
+        self, images: Tensor, step: int, part: tuple[int, np.ndarray], spared: np.ndarray | None = None
+    ) -> Tensor:
+        """With the tricks that need no labels. TrivialAugment, which may change one, leaves out the `spared` images."""
         recipe, rng = self.recipe, partial(stream, self.recipe.seed, step=step)
         if recipe.trivial_augment:
-            images = tricks.trivial_augment(images, rng=rng("trivial augment"), part=part)
+            places = np.arange(len(images)) if spared is None else np.flatnonzero(~spared)
+            rows, some = self.upload(torch.from_numpy(places)), (part[0], part[1][places])
+            images[rows] = tricks.trivial_augment(images[rows], rng=rng("trivial augment"), part=some)
         if recipe.color_jitter:
             images = tricks.color_jitter(images, recipe.color_jitter, rng=rng("color jitter"), part=part)
         if recipe.pca_noise:

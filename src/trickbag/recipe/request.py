@@ -74,6 +74,7 @@ class Draft(_RecipeFields):
         if self.time:
             self.force("epochs", None, "--time sets the run's length", overridden_by="time")
             del self.values["epochs"]
+            self.values = request.defaults | self.values  # Theirs is an estimate.
 
     if not TYPE_CHECKING:
 

@@ -1,6 +1,7 @@
 """Which folder a run or a study gets, and that only one process writes to it."""
 
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
@@ -51,7 +52,7 @@ def holding(folder: Path) -> Iterator[None]:
         raise Taken(f"Another process is working in {folder}. Wait for it, or choose another --out.") from None
     try:
         for left_by_a_kill in partial_files(folder):
-            left_by_a_kill.unlink()
+            (shutil.rmtree if left_by_a_kill.is_dir() else os.unlink)(left_by_a_kill)
         yield
     finally:
         with suppress(OSError):  # Windows does not delete an open file.

@@ -1,21 +1,23 @@
 """config.json and model.safetensors, laid out so that timm reads them too."""
 
+import errno
 import json
+import shutil
 import zlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ..errors import InputError
 from ..models.factory import timm_arguments, timm_name
 from ..models.spec import ModelSpec
 from .claim import is_unfinished
-from .folder import CONFIG, STUDY, WEIGHTS, reading, replacing, write_json
+from .folder import CONFIG, STUDY, WEIGHTS, partial_folder, reading, replacing, write_json
 from .metadata import Metadata
 
 _KEY = "trickbag"
@@ -26,10 +28,21 @@ def save_model(folder: Path, model: nn.Module, spec: ModelSpec, metadata: Metada
     network = {name: value for name, value in asdict(spec).items() if value is not None}
     ours = metadata.to_json() | {"form": "trainable", "network": network}
     tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in model.state_dict().items()}
-    with replacing(folder / WEIGHTS) as partial:
-        # The header repeats our part of the config, so that the file alone can start a run.
-        partial.write_bytes(save(tensors, metadata={_KEY: json.dumps(ours | {"checksum": tensor_checksum(tensors)})}))
+    # The header repeats our part of the config, so that the file alone can start a run.
+    write_tensors(folder / WEIGHTS, tensors, {_KEY: json.dumps(ours | {"checksum": tensor_checksum(tensors)})})
     write_json(folder / CONFIG, _for_timm(model, spec, metadata) | {_KEY: ours})
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], header: dict[str, str]) -> None:
+    """safetensors writes under a temporary name of its own, so it gets a folder that a kill leaves recognisable."""
+    with replacing(path) as partial, partial_folder(path) as folder:
+        try:
+            save_file(tensors, folder / path.name, header)
+        except SafetensorError as error:
+            raise OSError(errno.EIO, str(error)) from error
+        partial.touch()
+        shutil.copymode(partial, folder / path.name)  # Its files are for their owner alone.
+        (folder / path.name).replace(partial)
 
 
 def _for_timm(model: nn.Module, spec: ModelSpec, metadata: Metadata) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save
 from torch import Tensor
 
 from ..console import note
@@ -16,8 +15,8 @@ from ..errors import InputError
 from ..formats import VERSION, check_version
 from ..recipe import Recipe
 from ..recipe.options import parse_options
-from ..runs.config import tensor_checksum
-from ..runs.folder import CHECKPOINT, reading, replacing
+from ..runs.config import tensor_checksum, write_tensors
+from ..runs.folder import CHECKPOINT, reading
 from ..runs.request import refuse_changed_recipe_file
 
 _MIN_INTERVAL = 20.0
@@ -87,5 +86,4 @@ def _write(path: Path, state: Checkpoint) -> None:
     if all(tensor.sum().isfinite() for tensor in tensors.values()):
         facts = json.dumps(state.facts)
         header = {"format_version": str(VERSION), "facts": facts, "checksum": tensor_checksum(tensors, facts)}
-        with replacing(path) as partial:
-            partial.write_bytes(save(tensors, header))
+        write_tensors(path, tensors, header)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ._matmul import matmul
+
 HEAD_FIT_IMAGES = 2048  # About as many as it repays.
 _RIDGES = (0.1, 0.3, 1.0, 3.0)
 
@@ -19,24 +21,23 @@ def fit_head(
     the summed loss, on features scaled to unit variance.
     """
     features = features.detach().float()
-    mean = features.mean(0)
-    scale = (features - mean).square().mean().sqrt().clamp(min=1e-6)
-    standard = (features - mean) / scale
+    standard = features - (mean := features.mean(0))
+    scale = standard.norm(dim=1).square().mean().div(len(mean)).sqrt().clamp(min=1e-6)
+    standard /= scale
     shares = torch.ones_like(standard[:, 0]) if weights is None else weights
-    weight = standard.new_zeros(targets.shape[1], standard.shape[1], requires_grad=True)
-    bias = standard.new_zeros(targets.shape[1], requires_grad=True)
+    shares = shares[:, None] / len(standard)
+    weight, bias = standard.new_zeros(targets.shape[1], standard.shape[1]), standard.new_zeros(targets.shape[1])
     optimizer = torch.optim.LBFGS([weight, bias], max_iter=40, history_size=10, line_search_fn="strong_wolfe")
 
     def objective() -> Tensor:
-        optimizer.zero_grad()
-        losses = F.cross_entropy(F.linear(standard, weight, bias), targets, reduction="none")
-        loss = (losses @ shares + ridge / 2 * weight.square().sum()) / len(standard)
-        loss.backward()
-        return loss.detach()
+        logs, decay = (matmul(standard, weight.T) + bias).log_softmax(1), ridge / len(standard)
+        errors = (logs.exp() * targets.sum(1, keepdim=True) - targets) * shares
+        weight.grad, bias.grad = matmul(errors.T, standard).add_(weight, alpha=decay), errors.sum(0)
+        return decay / 2 * weight.square().sum() - (logs * targets * shares).sum()
 
     optimizer.step(objective)
-    fitted = weight.detach() / scale
-    return fitted, bias.detach() - fitted @ mean
+    fitted = weight / scale
+    return fitted, bias - fitted @ mean
 
 
 class LeaveOneOut(NamedTuple):

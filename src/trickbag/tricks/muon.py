@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from ._matmul import matmul
+
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ADAMW_UPDATE_RMS = 0.2
 
@@ -20,15 +22,15 @@ def orthogonalize(matrix: Tensor, steps: int = 5) -> Tensor:
         return orthogonalize(matrix.T, steps).T
     a, b, c = _NEWTON_SCHULZ
     matrix = matrix / (matrix.norm() + 1e-7)
-    gram = matrix @ matrix.T
+    gram = matmul(matrix, matrix.T)
     product = None
     for step in range(steps):
-        factor = torch.addmm(gram, gram, gram, beta=b, alpha=c)
+        factor = matmul(gram, gram.T).mul_(c).add_(gram, alpha=b)
         factor.diagonal().add_(a)
-        product = factor if product is None else factor @ product
+        product = factor if product is None else matmul(factor, product)
         if step < steps - 1:
-            gram = factor @ gram @ factor
-    return matrix if product is None else product @ matrix
+            gram = matmul(matmul(factor, gram), factor.T)
+    return matrix if product is None else matmul(product, matrix)
 
 
 def orthogonalizing_work(weight: Tensor) -> int:

@@ -63,7 +63,8 @@ class LabelBatches(Batches):
         images = self.cut(chosen[needed], boxes[needed], flips[needed], size)
         targets = self.targets(chosen[needed], is_altered[needed])
         self.read_ahead(step, needed)
-        images = self.with_color_tricks(images, step, part)
+        spared = ~is_altered[needed] if recipe.aux_head and recipe.crop else None
+        images = self.with_color_tricks(images, step, part, spared)
         if recipe.cutmix and (not recipe.mixup or rng("which mix").random() < 0.5):
             images, targets = tricks.cutmix(images, targets, recipe.cutmix, rng=rng("cutmix"))
         elif recipe.mixup:

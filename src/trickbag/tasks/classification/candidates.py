@@ -12,10 +12,10 @@ Size = tuple[int, int]
 
 REFERENCE_SIZE = (128, 128)
 _MAX_SIDE, _MAX_SIDE_OF_SMALL_IMAGES = 448, 192
-_SCORING, _FITTING = 1.4, 0.1  # In frozen passes, for each image.
+_SCORING, _FITTING = 1.5, 0.1  # In frozen passes, for each image.
 _EPOCHS_WANTED, _MAX_EPOCHS = 1.5, 12
 _IMAGES_TO_TRAIN_A_STAGE = 250
-_MIN_SEEN = 1500
+_MIN_SEEN = 1000
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Network:
 
 # In the order in which they are tried. All these weights are under the Apache 2.0 licence.
 NETWORKS = (
-    Network("dinov2_small", 6, multiple=16, min_side=80, cost=1.0, step=3.4, has_attention=True),
+    Network("dinov2_small", 6, multiple=16, min_side=96, cost=1.0, step=3.4, has_attention=True),
     Network(SMALL_PRETRAINED, 5, multiple=32, min_side=64, cost=0.13, step=math.inf),
     Network(PRETRAINED, 4, multiple=32, min_side=96, cost=1.3, step=4.4, handicap=1.25),
     Network("dinov2_base", 6, multiple=16, min_side=160, cost=3.6, step=3.4, has_attention=True),
@@ -87,7 +87,8 @@ class Allowance:
             if area > math.prod(REFERENCE_SIZE):
                 fits = seen >= 0.95 and self.tuning(network, size) >= tuning
             else:
-                fits = seen >= 0.7 or (area <= 96**2 and (seen * self.data.images >= _MIN_SEEN or not self.is_timed))
+                is_enough = seen * self.data.images >= _MIN_SEEN if self.is_timed else size == sizes[0]
+                fits = seen >= 0.7 or (area < math.prod(REFERENCE_SIZE) and is_enough)
             if fits:
                 return size
         return None

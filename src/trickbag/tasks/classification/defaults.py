@@ -42,6 +42,10 @@ _MIN_SAMPLES_TO_UNFREEZE, _MIN_SAMPLES_TO_UNFREEZE_ALL = 600, 6000  # Images tim
 
 
 MAX_FINE_TUNING_EPOCHS, MAX_SCRATCH_EPOCHS = 30.0, 200.0  # More would not help.
+_SAMPLES_FROM_SCRATCH = (
+    50_000  # Images times epochs. A narrow network that sees so many beats a wide one that does not.
+)
+_EPOCHS_THAT_OVERFIT, _FEW_STEPS = 15, 3000
 _WORK_THAT_REPAYS_COMPILING = 2e16
 CHANGE_PIXELS = ("crop", "color_jitter", "pca_noise", "trivial_augment", "random_erasing", "mixup", "cutmix")
 
@@ -148,7 +152,7 @@ def scratch_model(draft: Draft, budget: Budget) -> str:
     size = draft.size
     pixels = size[0] * size[1] * (4 if min(size) < 64 else 1)  # With the small stem, as if twice as large.
     names = [f"sprint{width}" for width in WIDTHS[1:]]
-    enough = 40 if budget.gpu else 10
+    enough = max(40 if budget.gpu else 10, min(60, _SAMPLES_FROM_SCRATCH / budget.data.images))
     affordable = [
         name for name in names if _scratch_epochs(draft, budget, _work_a_pixel(name, budget) * pixels) >= enough
     ]
@@ -166,6 +170,11 @@ def suggest_scratch(draft: Draft, budget: Budget, model: nn.Module, cost: Cost) 
     draft.suggest(optimizer="muon" if muon_in_images < max(64, draft.batch_size) else "adamw", ema=True)
     if draft.optimizer == "muon":
         draft.suggest(momentum=0.8)
+    if draft.epochs >= _EPOCHS_THAT_OVERFIT and min(draft.size) >= 64:
+        # It works image by image, which would hold up a GPU. The auxiliary head keeps it from spoiling a label.
+        draft.suggest(trivial_augment=draft.aux_head and draft.crop and not budget.gpu)
+        if draft.optimizer == "muon" and draft.epochs * budget.data.images / draft.batch_size < _FEW_STEPS:
+            draft.suggest(weight_decay=0.2)  # It adds up over the steps, so few of them need more.
 
 
 def suggest_start_size(draft: Draft, name: str | None) -> None:

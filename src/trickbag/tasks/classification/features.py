@@ -22,7 +22,7 @@ from .passes import IMAGES_A_ROUND, forward_passes, in_batches
 from .split import split_network
 
 _HEAD_FIT_IMAGES_PER_CLASS = 10
-_SHARE_LEFT_AFTER_THE_PASS = 0.08  # To fit the head and take a few steps.
+_SHARE_LEFT_AFTER_THE_PASS = 0.06  # To fit the head and take a few steps.
 
 
 @dataclass(frozen=True)

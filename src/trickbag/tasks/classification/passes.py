@@ -63,7 +63,7 @@ def forward_passes(
 
 def seconds_an_image(model: nn.Module, recipe: Recipe, hardware: Hardware) -> float:
     """Of a pass, measured on a few batches of noise."""
-    count = len(in_batches(np.arange(1024), recipe.size, hardware)[0])
+    count = 1 + len(in_batches(np.arange(1024), recipe.size, hardware)[0]) // 2
     noise = torch.from_numpy(stream(0, "timing").standard_normal((count, *recipe.size, 3), np.float32))
     inputs = noise.to(hardware.device).permute(0, 3, 1, 2).contiguous(memory_format=hardware.memory_format)
     batches, timings = [inputs] * (1 if hardware.is_gpu else min(_MAX_THREADS, torch.get_num_threads())), []

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +13,8 @@ from ...training.task import Task
 from .passes import forward_passes, in_batches, seconds_an_image
 
 _MIN_IMAGES = 256
-_MIN_CHECKED, _SAFETY = 16, 2
-_TIME_WITH_CLOSE_CALLS = 1.25
+_MIN_CHECKED, _SAFETY = 16, 1.5
+_TIME_WITH_CLOSE_CALLS = 1.1
 
 
 def scores_quickly(task: Task) -> bool:
@@ -59,4 +60,8 @@ def _views(split: Split, group: np.ndarray) -> np.ndarray:
 
 
 def _logits(task: Task, views: np.ndarray) -> np.ndarray:
-    return task.model(task.inputs(torch.from_numpy(views).permute(0, 3, 1, 2) / 255)).float().numpy()
+    model: Any = task.model
+    inputs = task.inputs(torch.from_numpy(views).permute(0, 3, 1, 2) / 255)
+    pooled = model.run_stages(inputs, range(len(model.segments)))[0]
+    with torch.autocast("cpu", enabled=False):  # The head costs little, and its rounding would make more calls close.
+        return model.classify(pooled).numpy()

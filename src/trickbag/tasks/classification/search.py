@@ -42,7 +42,7 @@ _SOME_TUNING, _MUCH_TUNING = 1.0, 3.5
 _SHARE_FOR_TRIALS = 0.1
 _MIN_GAIN = 0.002  # Less than one of a trial's images.
 _PASSES_TO_LOAD = 250  # To build a network for a trial and to score it, in the units of `Allowance`.
-_SET_UP_SECONDS = 0.8
+_SET_UP_SECONDS = 1.2
 # Without --time, in the units of `Allowance`, for a CPU.
 _PASSES_AN_IMAGE, _MIN_IMAGES, _MANY_IMAGES, _MAX_COST = 5.5, 400, 5000, 3.6
 _USUAL_SECONDS_A_PASS, _USUAL_SECONDS_A_MEGAPIXEL = 0.0035, 0.003

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from .errors import InputError
 
-_START_AND_EXIT_SECONDS = 1.5  # The interpreter's, and saving the run with its report.
+_START_AND_EXIT_SECONDS = 1.8  # The interpreter's, and saving the run with its report.
 _SHARE_BEFORE_PROJECTING = 0.05  # The first moments of any work are slow, and would mislead.
 _PIECES_COMPARED, _MAX_SLOWDOWN = 16, 2.0
 

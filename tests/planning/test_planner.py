@@ -118,3 +118,13 @@ def test_a_faster_kernel_does_not_move_the_middle_of_a_network():
     timed = replace(budget(work=1e13), winograd=True)
     untimed = fine_tuning(budget(), model="resnet18", size=160)
     assert fine_tuning(timed, model="resnet18", size=160).freeze == untimed.freeze == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "augmented"),
+    [({"epochs": 30}, True), ({"epochs": 8}, False), ({"epochs": 30, "flip": True, "crop": True}, False)],
+)
+def test_many_epochs_from_scratch_get_trivial_augment_only_behind_the_auxiliary_head(options, augmented):
+    draft, data = drafted({"size": 96} | options), budget()
+    defaults.suggest_scratch(draft, data, built("sprint16"), data.cost(built("sprint16"), (96, 96)))
+    assert draft.trivial_augment == augmented

@@ -86,3 +86,13 @@ def test_boxes_and_masks_tell_left_from_right(tmp_path, task):
     run = trickbag.train(tmp_path / "data", out=tmp_path / "run", task=task, **DENSE | {"epochs": 40})
     assert (run.recipe.flip, run.recipe.color_jitter) == (True, 0)
     assert run.metrics["map50"] > 90 if task == "detect" else run.metrics["miou"] > 75
+
+
+def test_trivial_augment_spares_the_images_of_the_networks_own_head(train, monkeypatch):
+    seen, augmented = [], LabelBatches.augmented
+    monkeypatch.setattr(trickbag.tricks, "trivial_augment", lambda images, **_: images * 0)
+    monkeypatch.setattr(LabelBatches, "augmented", lambda *a: seen.append(augmented(*a)) or seen[-1])
+    train(trivial_augment=True)
+    is_own = [targets[:, :3].sum(1) > 0 for _, targets in seen]
+    assert [(images.sum((1, 2, 3)) > 0).tolist() for images, _ in seen] == [each.tolist() for each in is_own]
+    assert 0 < sum(each.sum() for each in is_own) < 8 * len(seen)

@@ -17,7 +17,7 @@ _USUALLY_APPLICABLE = 25
 _NOT_VARIED = {
     "seed": "every arm runs on the same seeds; raise --seeds",
     "time": "it is the whole study's budget; vary epochs",
-    "pace": "it only replays a run; vary epochs",
+    **dict.fromkeys(("pace", "cached_images"), "it only replays a run; vary epochs"),
     "val_fraction": "all arms share one split",
     "task": "the scores would be of different kinds",
 }

@@ -35,7 +35,7 @@ def test_a_plan_uses_most_of_its_allowance_and_no_more(passes):
 
 def test_many_images_in_little_time_keep_the_size_and_lose_images():
     plan = planned(0.3, images=50_000)
-    assert (plan["size"], plan["freeze"], plan["cached_images"] < 25_000) == ((96, 96), 6, True)
+    assert (plan["size"], plan["freeze"], plan["cached_images"] < 25_000) == ((112, 112), 6, True)
     assert planned(0.05) is None
 
 
@@ -44,3 +44,10 @@ def test_few_images_train_only_the_last_stage_and_long_ones_keep_their_shape():
     assert plan["freeze"] == 5
     assert plan["size"][1] / plan["size"][0] == pytest.approx(4, rel=0.1)
     assert math.gcd(*plan["size"]) % 16 == 0
+
+
+def test_no_size_is_so_large_that_its_features_would_not_fit():
+    data = Survey("classify", 10_000, 0, ["a", "b"], 1.0, (900, 900), [], False)
+    allowance = Allowance(1e9, data, is_timed=True)
+    tokens_of_160 = 10_000 * 100 * 384
+    assert [allowance.sizes(DINOV2, max_cached=values)[-1][0] for values in (1, tokens_of_160, 1e12)] == [128, 160, 448]

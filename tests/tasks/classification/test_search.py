@@ -180,15 +180,17 @@ def test_it_exports_teaches_and_trains_further(train, shapes):
     assert other.recipe.depth is None
 
 
-def test_a_pass_that_runs_out_of_time_trains_on_what_it_has_and_replays(train, tmp_path, monkeypatch, capfd):
+@pytest.mark.parametrize("mixup", [0, 0.2], ids=["cached", "only for the head"])
+def test_a_pass_that_runs_out_of_time_goes_on_with_what_it_has_and_replays(train, tmp_path, monkeypatch, capfd, mixup):
     data = make_classes(tmp_path / "data", {"blue": 400, "red": 100})
-    now, plain = [0.0], batches.LabelBatches.plain
+    now, cut = [0.0], batches.LabelBatches.cut
     monkeypatch.setattr(time, "monotonic", lambda: now[-1])
     monkeypatch.setattr(measurements, "_speed", lambda *_: 1e12)
-    monkeypatch.setattr(batches.LabelBatches, "plain", lambda *a: now.append(now[-1] + 20) or plain(*a))
-    run = train(data, model="dinov2_small", depth=2, freeze=1, time="60s", epochs=None, crop=False, flip=False)
+    monkeypatch.setattr(batches.LabelBatches, "cut", lambda *a: now.append(now[-1] + 20) or cut(*a))
+    options = {"model": "dinov2_small", "depth": 2, "freeze": 1, "crop": False, "flip": False, "mixup": mixup}
+    run = train(data, time="60s", epochs=None, **options)
     assert 100 < run.recipe.cached_images < 300
-    assert f"Training on {run.recipe.cached_images} of the 400 images" in capfd.readouterr().err
+    assert (f"Training on {run.recipe.cached_images} of the 400 images" in capfd.readouterr().err) == (not mixup)
     assert run.metrics["balanced_accuracy"] == 100
     assert same_weights(run, replayed(run, data))
     assert trickbag.train(data, out=tmp_path / "whole", recipe=run.path, epochs=1).recipe.cached_images is None
@@ -229,3 +231,13 @@ def test_every_class_comes_early_in_the_first_pass():
     order = class_by_class(labels)
     assert sorted(order) == list(range(109))
     assert np.bincount(labels[order[:12]]).tolist() == [5, 5, 2]
+
+
+def test_on_blank_features_a_head_favours_the_rare_class_by_its_logit_adjustment(train, tmp_path, monkeypatch):
+    blind("dinov2_small", monkeypatch)
+    data = tmp_path / "data"
+    make_classes(data / "train", {"blue": 32, "red": 2})
+    make_classes(data / "val", {"blue": 1, "red": 1}, seed=1)
+    run = train(data, model="dinov2_small", depth=1, freeze=1, balance=1, lr=1e-12, precision="float32")
+    blue, red = run.model(torch.zeros(1, 3, 64, 64))[0].tolist()
+    assert red - blue == pytest.approx(0.3 * np.log(16) / 2, abs=0.02)

@@ -26,6 +26,7 @@ class Network:
     min_side: int  # Below it, a cheaper network is the better use of the time.
     cost: float  # Of a frozen pass at the reference size, against the first network's.
     step: float  # Of training all of it on an image, in frozen passes. Infinite if that only does harm.
+    cached_values: float = 0  # For each pixel, at a stage where training may begin.
     handicap: float = 1.0  # A supervised network learns early, so a trial on few images flatters it.
     has_attention: bool = False
 
@@ -36,10 +37,10 @@ class Network:
 
 # In the order in which they are tried. All these weights are under the Apache 2.0 licence.
 NETWORKS = (
-    Network("dinov2_small", 6, multiple=16, min_side=96, cost=1.0, step=3.4, has_attention=True),
+    Network("dinov2_small", 6, multiple=16, min_side=96, cost=1.0, step=3.4, cached_values=1.5, has_attention=True),
     Network(SMALL_PRETRAINED, 5, multiple=32, min_side=64, cost=0.13, step=math.inf),
-    Network(PRETRAINED, 4, multiple=32, min_side=96, cost=1.3, step=4.4, handicap=1.25),
-    Network("dinov2_base", 6, multiple=16, min_side=160, cost=3.6, step=3.4, has_attention=True),
+    Network(PRETRAINED, 4, multiple=32, min_side=96, cost=1.15, step=4.4, cached_values=3, handicap=1.35),
+    Network("dinov2_base", 6, multiple=16, min_side=160, cost=3.6, step=3.4, cached_values=3, has_attention=True),
 )
 
 
@@ -73,9 +74,13 @@ class Allowance:
         seen = max(self.share_seen(network, size, share), 1e-6)
         return network.handicap * (1 + 6 * tuning) ** -0.11 * seen**-0.3
 
-    def sizes(self, network: Network, max_cost: float = math.inf) -> list[Size]:
+    def sizes(self, network: Network, max_cost: float = math.inf, max_cached: float = math.inf) -> list[Size]:
         """From the smallest. Pretrained networks expect large objects, so small images are enlarged."""
         largest = min(_MAX_SIDE, max(_MAX_SIDE_OF_SMALL_IMAGES, 1.5 * self.data.side))
+        if network.cached_values:  # A larger size is not worth losing the cache for.
+            largest = min(
+                largest, max(REFERENCE_SIZE[0], (max_cached / self.data.images / network.cached_values) ** 0.5)
+            )
         sides = range(network.min_side, int(largest) + 1, network.multiple)
         sizes = list(dict.fromkeys(shaped(side, self.data, network.multiple) for side in sides))
         return [size for size in sizes if network.cost_at(size) <= max_cost]

@@ -83,8 +83,8 @@ def classification_rules(draft: Draft, budget: Budget, hardware: Hardware) -> Ne
         teacher_columns(Path(draft.teacher), data.classes)  # A wrong teacher is refused before any image is decoded.
     settle_compilation(draft, budget, cost)
     settle_feature_cache(draft, model, cost, data, hardware)
-    if not draft.cache_features or draft.flip:
-        draft.force("cached_images", None, "it needs cached features without flips", overridden_by=DATA)
+    if draft.flip if draft.cache_features else not draft.fit_head:
+        draft.force("cached_images", None, "it is for --fit-head, or a cache without flips", overridden_by=DATA)
     if not (draft.cache_features or draft.fit_head) or hardware.is_gpu or not has_int8():
         draft.force("int8_features", False, "it is for frozen features on an x86 CPU", overridden_by=DATA)
     return NetworkChoice(model, spec, cost, start)

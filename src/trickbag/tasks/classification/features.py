@@ -18,11 +18,12 @@ from ...recipe import Recipe
 from ...training.setup import FeatureCache
 from ...tricks.head_fit import HEAD_FIT_IMAGES
 from .batches import LabelBatches
-from .passes import IMAGES_A_ROUND, forward_passes, in_batches
+from .passes import IMAGES_A_ROUND, TRIAL_IMAGES, forward_passes, in_batches
 from .split import split_network
 
 _HEAD_FIT_IMAGES_PER_CLASS = 10
-_SHARE_LEFT_AFTER_THE_PASS = 0.06  # To fit the head and take a few steps.
+# Of the time. A cache needs only enough to fit the head and take a few steps; without one, the steps see the images.
+_SHARE_LEFT_WITH_A_CACHE, _SHARE_LEFT_WITHOUT = 0.06, 0.5
 
 
 @dataclass(frozen=True)
@@ -56,16 +57,17 @@ def first_pass(
 ) -> Features:
     """Over `images`, of which the first `for_head` go all the way to the head.
 
-    Where time runs short and the cache may hold only some of the images, the pass ends early.
+    Where time runs short the pass ends early, unless it caches the mirrored images too.
     """
     recipe, normalize = batches.recipe, Normalize(spec).to(hardware.device)
     # Only whole batches are left out, since the rounding of an image's features depends on its batch.
     first_round = np.minimum(np.bincount(batches.labels), IMAGES_A_ROUND).sum()
-    wanted = max(first_round, recipe.cached_images or len(images)) if recipe.cache_features else for_head
+    wanted = max(first_round, recipe.cached_images or (len(images) if recipe.cache_features else for_head))
     groups = [group for group in in_batches(np.arange(len(images)), recipe.size, hardware) if group[0] < wanted]
     images, for_head = images[: groups[-1][-1] + 1], sum(len(group) for group in groups if group[0] < for_head)
     groups += [group + len(images) for group in groups] if recipe.flip and recipe.cache_features else []
-    total, key = int(groups[-1][-1]) + 1, (recipe.size, recipe.resize, recipe.crop_fraction, recipe.flip)
+    total, first_images = int(groups[-1][-1]) + 1, batches.store.digests[batches.rows[images[:TRIAL_IMAGES]]]
+    key = recipe.size, recipe.resize, recipe.crop_fraction, recipe.flip, first_images.array.tobytes()
     front, back = split_network(model.eval(), recipe.freeze) if recipe.cache_features else (None, model)
     seen = threading.local()  # Each thread finds the head's input for its own last batch.
 
@@ -78,16 +80,14 @@ def first_pass(
         back(*[each.clone() for each in frozen] or [inputs])  # Its first layer may work in place.
         return [*_as_stored(frozen), seen.features]
 
-    may_end_early = bool(deadline and front and not recipe.flip)
-    kept_back = deadline.left() * _SHARE_LEFT_AFTER_THE_PASS if deadline else 0
+    may_end_early = not (front and recipe.flip)
+    kept_back = deadline.left() * (_SHARE_LEFT_WITH_A_CACHE if front else _SHARE_LEFT_WITHOUT) if deadline else 0
     started = time.monotonic() + cache.seconds_saved
     head = model.standardize if isinstance(model, MultiDepth) else heads(model)[0]
     with (
         head.register_forward_pre_hook(lambda _, inputs: setattr(seen, "features", inputs[0].flatten(1).float())),
         forward_passes(model, recipe, hardware) as run,
-        progress(
-            "Computing frozen features" if front else "Fitting the head", None if may_end_early else deadline
-        ) as update,
+        progress("Computing frozen features", None if may_end_early else deadline) as update,
     ):
         (first,) = run(outputs, groups[:1])
         known = (cache.get(key, first) if front else None) or first

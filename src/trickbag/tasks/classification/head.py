@@ -35,10 +35,21 @@ def _scale(features: Tensor) -> Tensor:
     return (variance + 0.05 * variance.mean() + 1e-4 * mean.square().mean() + 1e-12).rsqrt()
 
 
-def fit_multi_depth_head(model: MultiDepth, features: Tensor, labels: np.ndarray, weights: Tensor) -> None:
+def logit_adjustment(labels: np.ndarray, class_count: int, balance: float) -> Tensor:
+    """Training adds this to the logits and prediction does not, which favours rare classes (Menon et al., 2021).
+
+    Drawing rare classes more often has only half of its effect on a head that can fit every training image.
+    """
+    logs = torch.from_numpy(np.bincount(labels, minlength=class_count)).float().clamp(min=1).log()
+    return (logs - logs.mean()) * (balance / 2 * _CONFIDENCE)
+
+
+def fit_multi_depth_head(
+    model: MultiDepth, features: Tensor, labels: np.ndarray, weights: Tensor, adjustment: Tensor
+) -> None:
     scale, held_out = weigh_features(features, labels, model.sizes)
     model.standardize.load_state_dict({"mean": features.mean(0), "scale": scale})
     targets = F.one_hot(torch.from_numpy(labels), model.head.out_features).to(features)
     ridge = _PENALTY_OF_SOFTMAX * held_out.ridge * len(scale)
     weight, bias = tricks.fit_head(model.standardize(features), targets, weights, ridge)
-    model.head.load_state_dict({"weight": weight * _CONFIDENCE, "bias": bias * _CONFIDENCE})
+    model.head.load_state_dict({"weight": weight * _CONFIDENCE, "bias": bias * _CONFIDENCE - adjustment})

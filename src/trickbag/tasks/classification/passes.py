@@ -18,7 +18,7 @@ from ...recipe import Recipe
 
 _PIXELS_A_THREAD, _PIXELS_ON_A_GPU = 270_000, 4_000_000
 _MAX_THREADS = 8
-IMAGES_A_ROUND = 5
+IMAGES_A_ROUND, TRIAL_IMAGES = 5, 320
 
 
 def class_by_class(labels: np.ndarray) -> np.ndarray:

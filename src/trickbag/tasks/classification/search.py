@@ -30,14 +30,13 @@ from .candidates import NETWORKS, REFERENCE_SIZE, Allowance, Network, Size
 from .defaults import CHANGE_PIXELS
 from .features import first_pass
 from .head import weigh_features
-from .passes import class_by_class, seconds_an_image
+from .passes import TRIAL_IMAGES, class_by_class, seconds_an_image
 
 _T = TypeVar("_T")
 
 # Whoever sets one of these has a network in mind, or at least a convolutional one.
 _OF_A_GIVEN_NETWORK = ("model", "weights", "depth", "freeze", "lr", "optimizer", "pace")
 _MUST_BE = {"pretrained": True, "fit_head": True, "reparam": "none", "small_stem": False, "start_size": 1.0}
-_TRIAL_IMAGES = 320
 _SOME_TUNING, _MUCH_TUNING = 1.0, 3.5
 _SHARE_FOR_TRIALS = 0.1
 _MIN_GAIN = 0.002  # Less than one of a trial's images.
@@ -157,8 +156,9 @@ class _Search:
         """The largest that leaves time to train a third of the network for `tuning` epochs."""
         allowance, draft = self._allowance(self.decoded), self.draft
         max_cost = math.inf if self.deadline or self.hardware.is_gpu else _MAX_COST
-        sizes = [draft.size] if "size" in draft else allowance.sizes(network, max_cost)
-        varies = any(getattr(draft, name) for name in (*CHANGE_PIXELS, "teacher"))
+        values = self.hardware.activation_memory / 3 / (4 if draft.precision == "float32" else 2)
+        sizes = [draft.size] if "size" in draft else allowance.sizes(network, max_cost, values)
+        varies = any(getattr(draft, name) for name in (*CHANGE_PIXELS, "teacher", "flip", "alternate_flips"))
         least = _MUCH_TUNING if varies or draft.values.get("cache_features") is False else 0
         return allowance.largest(network, sizes, max(tuning, least, draft.values.get("epochs", 0) / 2))
 
@@ -176,7 +176,8 @@ class _Search:
     def _challengers(self, first: Trial, its_half: Trial) -> Iterator[tuple[Network, Size]]:
         """Pictures that need a network's later stages tend to gain from pixels, and the others from training."""
         needs_depth = its_half.errors.mean() > 1.5 * first.errors.mean()
-        for network in self.networks:
+        # Small images have no more detail to show, so for them another network is the likelier gain.
+        for network in sorted(self.networks, key=lambda each: self.survey.is_small and each == first.network):
             if network == first.network:
                 size = self._size(network, 0 if needs_depth else _MUCH_TUNING)
                 if size and not 0.7 < math.prod(size) / math.prod(first.size) < 1.4:
@@ -187,11 +188,13 @@ class _Search:
                     yield network, size
 
     def _sample(self, data: Dataset) -> Split:
-        order = class_by_class(data.train.labels(data.classes))[:_TRIAL_IMAGES]
+        order = class_by_class(data.train.labels(data.classes))[:TRIAL_IMAGES]
         return Split([data.train.samples[at] for at in order], data.train.store, data.train.rows[order])
 
     def _options(self, network: Network, size: Size, depth: int, cost: Cost) -> dict[str, Any]:
         chosen = self._allowance(size).options(network, size, depth, cost, self.draft.values.get("epochs"))
+        if self.deadline and (self.draft.flip or self.draft.alternate_flips):  # Such a cache could not end early.
+            chosen["cache_features"] = False
         return chosen | {"int8_features": self.int8}
 
     def _try(self, network: Network, size: Size, planned: Recipe, data: Dataset, sample: Split) -> list[Trial]:
@@ -200,7 +203,7 @@ class _Search:
         cost, cache = measure(model, size), FeatureCache()
         frozen = self._options(network, size, network.stages, cost)["freeze"]
         plain = {"flip": False, "crop_area": None, "cache_features": frozen > 0, "int8_features": self.int8}
-        recipe = replace(planned, size=size, freeze=frozen, **plain)
+        recipe = replace(planned, size=size, freeze=frozen, cached_images=None, **plain)
         with quiet():
             if size != planned.size or planned.crop:
                 sample = read_split(sample.samples, replace(data.preprocess, size=size), 1.0, "Decoding")

@@ -26,7 +26,7 @@ from ...training.task import EAGER_STEPS, Compiled, Score, Task
 from .batches import LabelBatches
 from .defaults import MAX_FINE_TUNING_EPOCHS, MAX_SCRATCH_EPOCHS, classification_rules
 from .features import Features, first_pass, head_fit_images
-from .head import fit_multi_depth_head
+from .head import fit_multi_depth_head, logit_adjustment
 from .outputs import fit_temperature, scores
 from .passes import class_by_class
 from .report import BATCH_SHOWN, write_classification_report
@@ -47,6 +47,8 @@ class Classification(Task):
         recipe, classes = self.recipe, self.data.classes
         self.batches = LabelBatches(self.data.train, classes, recipe, self.hardware.device)
         self.teacher = Teacher(Path(recipe.teacher), classes, recipe.device) if recipe.teacher else None
+        balance = recipe.balance if recipe.depth and recipe.fit_head else 0
+        self.adjustment = logit_adjustment(self.batches.labels, len(classes), balance).to(self.hardware.device)
         self.network = self.model  # The part that runs in a step.
         self.features: list[Tensor] = []  # The frozen part's outputs.
         self.feature_rows = np.zeros(0, dtype=int)  # For each image, then for each mirrored.
@@ -71,6 +73,8 @@ class Classification(Task):
             features = first_pass(
                 model, self.run.spec, self.batches, images, for_head, self.hardware, self.setup.features, deadline
             )
+            count, wanted = len(features.images), self.image_count if recipe.cache_features else for_head
+            self.recipe = replace(recipe, cached_images=count if count < min(wanted, self.image_count) else None)
             if features.of_head is not None:
                 self._fit_head(features.images[: len(features.of_head)], features.of_head)
             if recipe.cache_features:
@@ -107,6 +111,7 @@ class Classification(Task):
             network = self.compiled if self.compiled and step >= EAGER_STEPS else self.network
             logits = network(*inputs if self.features else map(self.inputs, inputs)).float()
         own, *auxiliary = zip(*(each.split(self.batches.class_count, dim=1) for each in (logits, targets)), strict=True)
+        own = own[0] + self.adjustment, own[1]
         if self.teacher and self.recipe.temperature:  # The teacher labels what it sees, mirrored or not.
             loss = tricks.distillation_loss(own[0], self.teacher(inputs[0]), own[1], self.recipe.temperature)
         else:
@@ -172,7 +177,6 @@ class Classification(Task):
         rows = np.zeros(self.image_count, dtype=int)
         rows[features.images] = np.arange(count)
         self.feature_rows = np.concatenate([rows, rows + count])
-        self.recipe = replace(self.recipe, cached_images=count if count < self.image_count else None)
         if count < self.image_count:
             self.batches.sampler.restrict_to(features.images)
             note(f"Training on {count:,} of the {self.image_count:,} images: there was no time for the others.")
@@ -181,7 +185,7 @@ class Classification(Task):
         shares = self.batches.sampler.shares(chosen)
         weights = torch.tensor(shares / shares.mean(), dtype=torch.float32, device=self.hardware.device)
         if isinstance(self.model, MultiDepth):
-            fit_multi_depth_head(self.model, features, self.batches.labels[chosen], weights)
+            fit_multi_depth_head(self.model, features, self.batches.labels[chosen], weights, self.adjustment)
         else:
             weight, bias = tricks.fit_head(features, self.batches.targets(chosen), weights)
             head = heads(self.model)[0]

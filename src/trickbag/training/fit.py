@@ -99,7 +99,7 @@ def reserve_for_the_end(deadline: Deadline, task: Task) -> Deadline:
     if setup.plan:
         # A backward pass takes as long as two forward ones, and leaves out the frozen stages.
         passes = 1 + 2 * setup.plan.cost.trained_share(task.recipe.freeze)
-        steps = MIN_STEPS * passes * per_image * task.recipe.batch_size / world.size
+        steps = (1 if task.recipe.fit_head else MIN_STEPS) * passes * per_image * task.recipe.batch_size / world.size
         world.on_main(lambda: deadline.require(reserved + steps, "a few steps and scoring"))
     return replace(deadline, reserved=reserved)
 

@@ -7,6 +7,7 @@ from typing import Any
 from ...models.structure import Cost
 from ...planning.survey import Survey
 from .defaults import EPOCHS_THAT_REPAY_AUGMENTATION, PRETRAINED, SMALL_PRETRAINED, shaped
+from .passes import TRIAL_IMAGES
 
 Size = tuple[int, int]
 
@@ -104,7 +105,7 @@ class Allowance:
         seen = self.share_seen(network, size, shares[depth]) if self.is_timed else 1
         chosen: dict[str, Any] = {"model": network.name, "depth": depth, "size": size}
         if seen < 0.5:
-            chosen["cached_images"] = round(1.5 * seen * self.data.images) + 2
+            chosen["cached_images"] = round(2 * seen * self.data.images) + TRIAL_IMAGES  # To bound the memory.
         if seen < 0.5 or network.step == math.inf:
             return chosen | {"freeze": depth, "epochs": 1.0}
 

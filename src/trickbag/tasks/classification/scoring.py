@@ -14,7 +14,7 @@ from .passes import forward_passes, in_batches, seconds_an_image
 
 _MIN_IMAGES = 256
 _MIN_CHECKED, _SAFETY = 16, 1.5
-_TIME_WITH_CLOSE_CALLS = 1.2
+_TIME_WITH_CLOSE_CALLS = 1.15
 
 
 def scores_quickly(task: Task) -> bool:

@@ -98,6 +98,7 @@ class _Search:
         first = self._options(network, size, network.stages, measure(self.models[network], size))
         planned, data, _ = self.trials.plan_and_load(first)
         self.decoded, sample = size, self._sample(data)
+        self.survey = replace(self.survey, images=len(data.train))  # Copies of scored images are gone now.
         tried = self._try(network, size, planned.recipe, data, sample)
         self.tried_images, for_trials = len(sample), _SHARE_FOR_TRIALS * self._allowance(size).passes
         for network, size in self._challengers(tried[0], tried[-1]):
@@ -143,7 +144,8 @@ class _Search:
         """For a run at `size`, for which the images may have to be decoded first."""
         images, decoding = self.survey.images, self.decoding * (size is None or size != self.decoded)
         if self.deadline:
-            left = self._agreed(self.deadline.left()) - _SET_UP_SECONDS
+            left = self._agreed(self.deadline.left())
+            left -= min(_SET_UP_SECONDS, left / 2)
             seconds = left - decoding if self.decoded else max(left - decoding, left / 2)  # The cache may be warm.
             return Allowance(
                 seconds / self.seconds_a_pass, self.survey, True, self.hardware.world.size, self.tried_images
@@ -235,7 +237,7 @@ class _Search:
         note(f"Tried on {len(best.errors):,} training images, each scored by a linear head on the others:")
         for trial, errors in zip(tried, expected, strict=True):
             if trial is best or trial.depth == trial.network.stages:
-                figures = f"{trial.top1:.0f}% right when frozen; {100 * errors.mean():.1f}% expected error in this time"
+                figures = f"{trial.top1:.0f}% right when frozen; {100 * errors.mean().clamp(max=1):.1f}% expected error in this time"
                 note(f"  {'*' if trial is best else ' '} {trial}: {figures}")
         for network in self.missing:
             note(f"    {network.name.partition('.')[0]}: its weights could not be downloaded")

@@ -14,7 +14,7 @@ Size = tuple[int, int]
 REFERENCE_SIZE = (128, 128)
 _MAX_SIDE, _MAX_SIDE_OF_SMALL_IMAGES = 448, 192
 _SCORING, _FITTING = 1.5, 0.1  # In frozen passes, for each image.
-_EPOCHS_WANTED, _MAX_EPOCHS = 1.5, 12
+_MIN_EPOCHS, _MIN_SHOWN, _MAX_EPOCHS = 0.9, 1500, 12  # A short run of many stages beats a longer one of few.
 _IMAGES_TO_TRAIN_A_STAGE = 250
 _MIN_SEEN = 1000
 
@@ -114,9 +114,8 @@ class Allowance:
 
         least = max(0, depth - 1 - self.data.images // _IMAGES_TO_TRAIN_A_STAGE)
         # With the first stage frozen, what comes before it is cached. Without, the images are augmented.
-        wanted = {
-            frozen: _EPOCHS_WANTED if frozen else EPOCHS_THAT_REPAY_AUGMENTATION for frozen in range(least, depth)
-        }
+        brief = max(_MIN_EPOCHS, min(3, _MIN_SHOWN / self.data.images))
+        wanted = {frozen: brief if frozen else EPOCHS_THAT_REPAY_AUGMENTATION for frozen in range(least, depth)}
         frozen = next((each for each in wanted if affordable(each) >= (epochs or wanted[each])), depth - 1)
         length = min(affordable(frozen), EPOCHS_THAT_REPAY_AUGMENTATION - 1 if frozen else _MAX_EPOCHS)
-        return chosen | {"freeze": frozen, "epochs": max(length, 0.1) if self.is_timed else float(max(1, int(length)))}
+        return chosen | {"freeze": frozen, "epochs": max(length, 0.1) if self.is_timed else max(1.0, round(length, 1))}

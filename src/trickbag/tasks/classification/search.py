@@ -43,7 +43,7 @@ _MIN_GAIN = 0.002  # Less than one of a trial's images.
 _PASSES_TO_LOAD = 250  # To build a network for a trial and to score it, in the units of `Allowance`.
 _SET_UP_SECONDS = 1.2
 # Without --time, in the units of `Allowance`, for a CPU.
-_PASSES_AN_IMAGE, _MIN_IMAGES, _MANY_IMAGES, _MAX_COST = 5.5, 400, 5000, 3.6
+_PASSES_AN_IMAGE, _MIN_IMAGES, _MANY_IMAGES, _MAX_COST = 5.3, 400, 5000, 3.6
 _USUAL_SECONDS_A_PASS, _USUAL_SECONDS_A_MEGAPIXEL = 0.0035, 0.003
 
 
@@ -237,7 +237,8 @@ class _Search:
         note(f"Tried on {len(best.errors):,} training images, each scored by a linear head on the others:")
         for trial, errors in zip(tried, expected, strict=True):
             if trial is best or trial.depth == trial.network.stages:
-                figures = f"{trial.top1:.0f}% right when frozen; {100 * errors.mean().clamp(max=1):.1f}% expected error in this time"
+                error = 100 * errors.mean().clamp(max=1)
+                figures = f"{trial.top1:.0f}% right when frozen; {error:.1f}% expected error in this time"
                 note(f"  {'*' if trial is best else ' '} {trial}: {figures}")
         for network in self.missing:
             note(f"    {network.name.partition('.')[0]}: its weights could not be downloaded")

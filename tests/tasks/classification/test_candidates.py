@@ -51,3 +51,13 @@ def test_no_size_is_so_large_that_its_features_would_not_fit():
     allowance = Allowance(1e9, data, is_timed=True)
     tokens_of_160 = 10_000 * 100 * 384
     assert [allowance.sizes(DINOV2, max_cached=values)[-1][0] for values in (1, tokens_of_160, 1e12)] == [128, 160, 448]
+
+
+def test_large_images_come_in_smaller_batches_on_a_cpu():
+    assert [planned(passes).get("batch_size") for passes in (4, 1000)] == [None, 8]
+
+
+def test_with_few_images_the_time_that_a_cut_saves_is_worth_little():
+    data = Survey("classify", 50, 1000, ["a", "b"], 1.0, (200, 200), [], False)
+    allowance = Allowance(1450, data, is_timed=True, tried_images=50)
+    assert allowance.error_factor(DINOV2, (128, 128), 5 / 6) > 0.9 * allowance.error_factor(DINOV2, (128, 128))

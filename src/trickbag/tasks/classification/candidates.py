@@ -13,6 +13,9 @@ Size = tuple[int, int]
 
 REFERENCE_SIZE = (128, 128)
 _MAX_SIDE, _MAX_SIDE_OF_SMALL_IMAGES = 448, 192
+_USUAL_AREA = 224**2  # Beyond it, deeper training is worth more than pixels.
+SOME_TUNING, MUCH_TUNING = 1.0, 3.5
+_PIXELS_A_STEP = 900_000  # Times the trained share of the first network. On a CPU, more would take over 2 GB.
 _SCORING, _FITTING = 1.5, 0.1  # In frozen passes, for each image.
 _MIN_EPOCHS, _MIN_SHOWN, _MAX_EPOCHS = 0.9, 1500, 12  # A short run of many stages beats a longer one of few.
 _IMAGES_TO_TRAIN_A_STAGE = 250
@@ -53,6 +56,7 @@ class Allowance:
     data: Survey
     is_timed: bool  # Otherwise scoring is free, so that the number of scored images chooses nothing.
     ranks: int = 1
+    gpu: bool = False
     tried_images: int = 0  # Their features are there already.
 
     def left_for_steps(self, network: Network, size: Size, share: float = 1.0) -> float:
@@ -71,8 +75,8 @@ class Allowance:
 
     def error_factor(self, network: Network, size: Size, share: float = 1.0) -> float:
         """What training will make of a frozen network's errors. Measured on the suite's tuning sets."""
-        tuning = min(self.tuning(network, size, share), 4)
-        seen = max(self.share_seen(network, size, share), 1e-6)
+        tuning = min(self.tuning(network, size, share), 4) * min(1, self.data.images / _MIN_SHOWN)
+        seen = max(self.share_seen(network, size, share), self.tried_images / self.data.images, 1e-6)
         return network.handicap * (1 + 6 * tuning) ** -0.11 * seen**-0.3
 
     def sizes(self, network: Network, max_cost: float = math.inf, max_cached: float = math.inf) -> list[Size]:
@@ -91,7 +95,7 @@ class Allowance:
         for size in reversed(sizes):
             area, seen = math.prod(size), self.share_seen(network, size)
             if area > math.prod(REFERENCE_SIZE):
-                fits = seen >= 0.95 and self.tuning(network, size) >= tuning
+                fits = seen >= 0.95 and self.tuning(network, size) >= max(tuning, MUCH_TUNING * (area > _USUAL_AREA))
             else:
                 is_enough = seen * self.data.images >= _MIN_SEEN if self.is_timed else size == sizes[0]
                 fits = seen >= 0.7 or (area < math.prod(REFERENCE_SIZE) and is_enough)
@@ -118,4 +122,7 @@ class Allowance:
         wanted = {frozen: brief if frozen else EPOCHS_THAT_REPAY_AUGMENTATION for frozen in range(least, depth)}
         frozen = next((each for each in wanted if affordable(each) >= (epochs or wanted[each])), depth - 1)
         length = min(affordable(frozen), EPOCHS_THAT_REPAY_AUGMENTATION - 1 if frozen else _MAX_EPOCHS)
+        fitting = _PIXELS_A_STEP / math.prod(REFERENCE_SIZE) / network.cost_at(size) / (shares[depth] - shares[frozen])
+        if fitting < 32 and not self.gpu:
+            chosen["batch_size"] = 16 if fitting >= 14 else 8
         return chosen | {"freeze": frozen, "epochs": max(length, 0.1) if self.is_timed else max(1.0, round(length, 1))}

@@ -26,7 +26,7 @@ from ...planning.measurements import seconds_to_decode
 from ...recipe import Draft, Recipe
 from ...training.setup import FeatureCache, Trials
 from .batches import LabelBatches
-from .candidates import NETWORKS, REFERENCE_SIZE, Allowance, Network, Size
+from .candidates import MUCH_TUNING, NETWORKS, REFERENCE_SIZE, SOME_TUNING, Allowance, Network, Size
 from .defaults import CHANGE_PIXELS
 from .features import first_pass
 from .head import weigh_features
@@ -37,7 +37,6 @@ _T = TypeVar("_T")
 # Whoever sets one of these has a network in mind, or at least a convolutional one.
 _OF_A_GIVEN_NETWORK = ("model", "weights", "depth", "freeze", "lr", "optimizer", "pace")
 _MUST_BE = {"pretrained": True, "fit_head": True, "reparam": "none", "small_stem": False, "start_size": 1.0}
-_SOME_TUNING, _MUCH_TUNING = 1.0, 3.5
 _SHARE_FOR_TRIALS = 0.1
 _MIN_GAIN = 0.002  # Less than one of a trial's images.
 _PASSES_TO_LOAD = 250  # To build a network for a trial and to score it, in the units of `Allowance`.
@@ -142,17 +141,17 @@ class _Search:
 
     def _allowance(self, size: Size | None) -> Allowance:
         """For a run at `size`, for which the images may have to be decoded first."""
-        images, decoding = self.survey.images, self.decoding * (size is None or size != self.decoded)
+        images, gpu = self.survey.images, self.hardware.is_gpu
+        decoding = self.decoding * (size is None or size != self.decoded)
         if self.deadline:
             left = self._agreed(self.deadline.left())
             left -= min(_SET_UP_SECONDS, left / 2)
             seconds = left - decoding if self.decoded else max(left - decoding, left / 2)  # The cache may be warm.
-            return Allowance(
-                seconds / self.seconds_a_pass, self.survey, True, self.hardware.world.size, self.tried_images
-            )
+            ranks = self.hardware.world.size
+            return Allowance(seconds / self.seconds_a_pass, self.survey, True, ranks, gpu, self.tried_images)
         passes = _PASSES_AN_IMAGE * max(images, _MIN_IMAGES) * min(1, _MANY_IMAGES / images) ** 0.5
-        passes *= GPU_SPEED if self.hardware.is_gpu else 1
-        return Allowance(passes - decoding * bool(self.decoded) / self.seconds_a_pass, self.survey, False)
+        passes = passes * (GPU_SPEED if gpu else 1) - decoding * bool(self.decoded) / self.seconds_a_pass
+        return Allowance(passes, self.survey, False, gpu=gpu)
 
     def _size(self, network: Network, tuning: float) -> Size | None:
         """The largest that leaves time to train a third of the network for `tuning` epochs."""
@@ -161,12 +160,12 @@ class _Search:
         values = self.hardware.activation_memory / 3 / (4 if draft.precision == "float32" else 2)
         sizes = [draft.size] if "size" in draft else allowance.sizes(network, max_cost, values)
         varies = any(getattr(draft, name) for name in (*CHANGE_PIXELS, "teacher", "flip", "alternate_flips"))
-        least = _MUCH_TUNING if varies or draft.values.get("cache_features") is False else 0
+        least = MUCH_TUNING if varies or draft.values.get("cache_features") is False else 0
         return allowance.largest(network, sizes, max(tuning, least, draft.values.get("epochs", 0) / 2))
 
     def _first_choice(self) -> tuple[Network, Size]:
         """If nothing fits, the cheapest. The run is then refused as soon as that is sure."""
-        tuning = _MUCH_TUNING if self.survey.is_small else _SOME_TUNING
+        tuning = MUCH_TUNING if self.survey.is_small else SOME_TUNING
         for network, _ in self._available():
             if size := self._size(network, tuning) or self._size(network, 0):
                 return network, size
@@ -181,11 +180,11 @@ class _Search:
         # Small images have no more detail to show, so for them another network is the likelier gain.
         for network in sorted(self.networks, key=lambda each: self.survey.is_small and each == first.network):
             if network == first.network:
-                size = self._size(network, 0 if needs_depth else _MUCH_TUNING)
+                size = self._size(network, 0 if needs_depth else MUCH_TUNING)
                 if size and not 0.7 < math.prod(size) / math.prod(first.size) < 1.4:
                     yield network, size
             elif not (needs_depth and network.cost < first.network.cost):
-                tuning = _SOME_TUNING if network.step < math.inf else 0
+                tuning = SOME_TUNING if network.step < math.inf else 0
                 if size := self._size(network, tuning) or self._size(network, 0):
                     yield network, size
 

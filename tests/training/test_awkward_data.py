@@ -144,7 +144,7 @@ def test_deep_images_share_one_scale_in_training_and_prediction(train, root, rng
     for name, peak in {"dim": 1000, "bright": 4000}.items():
         for number in range(15):
             save(rng.integers(peak // 2, peak, (24, 24)).astype(np.uint16), root / name / f"{number}.png")
-    run = trickbag.load(train(root, epochs=5).path)
+    run = trickbag.load(train(root, epochs=15).path)
     assert run.metadata.preprocess.levels == (0, 4095)
     assert {row["label"] for row in run.predict(root / "dim")} == {"dim"}
     assert [row["label"] for row in run.predict([np.full((24, 24), 0.75), np.full((24, 24), 0.2)])] == [

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .structure import stages
+from .structure import probe_image, stage_info, stages
 
 
 class Pool(nn.Module):
@@ -54,7 +54,7 @@ class MultiDepth(nn.Module):
     def __init__(self, network: Any, depth: int, num_classes: int) -> None:
         super().__init__()
         ends = stages(network)[:depth]
-        self.feature_info = [_entries(network)[end] for end in ends]
+        self.feature_info = [stage_info(network)[end] for end in ends]
         chains = [_chain_up_to(network, end) for end in ends]
         self.segments = [chain[len(before) :] for before, chain in pairwise([[], *chains])]
         _cut_after(network, ends[-1])
@@ -88,20 +88,16 @@ class MultiDepth(nn.Module):
 def is_chain(network: nn.Module, depth: int, size: tuple[int, int]) -> bool:
     """Whether its first stages give the same maps or tokens when their parts are simply run in a row."""
     last, seen = stages(network)[depth - 1], list[Tensor]()
-    x = image = torch.linspace(-2, 2, 3 * size[0] * size[1]).mul(97).sin().view(1, 3, *size)
+    x = image = probe_image(size)
     try:
         with network.get_submodule(last).register_forward_hook(lambda _, __, output: seen.append(output.clone())):
             network.eval()(image)
         for name in _chain_up_to(network, last):
             x = network.get_submodule(name)(x)
-        channels = _entries(network)[last]["num_chs"]
+        channels = stage_info(network)[last]["num_chs"]
         return torch.equal(x, seen[0]) and x.shape[2 if _has_tokens(network) else 1] == channels
     except Exception:  # Whatever the network's own code makes of an input that it did not expect.
         return False
-
-
-def _entries(network: Any) -> dict[str, dict[str, Any]]:
-    return {entry["module"]: entry for entry in getattr(network.feature_info, "info", network.feature_info)}
 
 
 def _has_tokens(network: nn.Module) -> bool:

@@ -39,9 +39,23 @@ def head_keys(model: nn.Module) -> list[str]:
 
 def stages(model: nn.Module) -> list[str]:
     """The name of the module that ends each stage, as timm lists them for feature extraction."""
-    info = getattr(model, "feature_info", [])
     modules = dict(model.named_modules())
-    return [entry["module"] for entry in getattr(info, "info", info) if entry["module"] and entry["module"] in modules]
+    return [entry["module"] for entry in _feature_info(model) if entry["module"] and entry["module"] in modules]
+
+
+def stage_info(model: nn.Module) -> dict[str, dict[str, Any]]:
+    """Each stage's channels and stride, by the name of its last module."""
+    return {entry["module"]: entry for entry in _feature_info(model)}
+
+
+def _feature_info(model: nn.Module) -> Any:
+    info = getattr(model, "feature_info", [])
+    return getattr(info, "info", info)
+
+
+def probe_image(size: tuple[int, int]) -> Tensor:
+    """A batch of one varied image, made without random numbers."""
+    return torch.linspace(-2, 2, 3 * size[0] * size[1]).mul(97).sin().view(1, 3, *size)
 
 
 def batch_norms(model: nn.Module) -> list[_BatchNorm]:

@@ -141,9 +141,8 @@ def _default_lr(draft: Draft, planned: Plan, steps: float) -> float:
     # AdamW's steps do not scale with the weights, and pretrained weights differ tenfold in size.
     lr = min(6e-3, max(1e-5, planned.weight_scale * (0.02 if planned.has_batch_norm else 0.01)))
     small_batch = min(1, draft.batch_size / 32)
-    if (
-        draft.depth and not planned.spec.head
-    ):  # Its head magnifies small changes in the features, and fixed batch norms do not undo them.
+    if draft.depth and not planned.spec.head:
+        # Its head magnifies small changes in the features, and fixed batch norms do not undo them.
         lr /= 50 if planned.has_batch_norm else 3
     if draft.fit_head:  # A few noisy steps at the full rate undo the features that the head was fitted to.
         return lr * (small_batch * min(1, steps / _STEPS_OF_A_FULL_RATE)) ** 0.5

@@ -14,7 +14,7 @@ from ...models import create_model, traits
 from ...models.multi_depth import MultiDepth
 from ...models.packed import has_int8
 from ...models.sprint import WIDTHS
-from ...models.structure import Cost, batch_norms, first_convs, heads, stages
+from ...models.structure import Cost, batch_norms, first_convs, heads, probe_image, stages
 from ...planning.budget import Budget
 from ...planning.constraints import check_size, refuse_options, settle_dependent_options
 from ...planning.network import settle_network
@@ -42,9 +42,8 @@ _MIN_SAMPLES_TO_UNFREEZE, _MIN_SAMPLES_TO_UNFREEZE_ALL = 600, 6000  # Images tim
 
 
 MAX_FINE_TUNING_EPOCHS, MAX_SCRATCH_EPOCHS = 30.0, 200.0  # More would not help.
-_SAMPLES_FROM_SCRATCH = (
-    50_000  # Images times epochs. A narrow network that sees so many beats a wide one that does not.
-)
+# Images times epochs. A narrow network that sees so many beats a wide one that does not.
+_SAMPLES_FROM_SCRATCH = 50_000
 _EPOCHS_THAT_OVERFIT, _FEW_STEPS = 15, 3000
 _WORK_THAT_REPAYS_COMPILING = 2e16
 CHANGE_PIXELS = ("crop", "color_jitter", "pca_noise", "trivial_augment", "random_erasing", "mixup", "cutmix")
@@ -305,7 +304,7 @@ def settle_feature_cache(draft: Draft, model: nn.Module, cost: Cost, data: Surve
 @torch.no_grad()
 def _splits_exactly(model: nn.Module, last: str, size: tuple[int, int]) -> bool:
     front, back = tricks.split_after(model.eval(), last)
-    probe = torch.linspace(-2, 2, 3 * size[0] * size[1]).mul(97).sin().view(1, 3, *size)
+    probe = probe_image(size)
     try:
         return torch.allclose(back(front(probe).clone()), model(probe), rtol=1e-4, atol=1e-6)
     except Exception:  # Whatever the network's own code makes of an input that it did not expect.

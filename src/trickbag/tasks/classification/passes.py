@@ -12,7 +12,7 @@ from torch import nn
 
 from ...hardware import Hardware
 from ...models.kernels import fast_kernels, fixed_weights
-from ...parallel import batch_threads
+from ...parallel import Map, batch_threads
 from ...randomness import stream
 from ...recipe import Recipe
 
@@ -35,9 +35,7 @@ def in_batches(rows: np.ndarray, size: tuple[int, int], hardware: Hardware) -> l
 
 
 @contextmanager
-def forward_passes(
-    model: nn.Module, recipe: Recipe, hardware: Hardware
-) -> Iterator[Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]]:
+def forward_passes(model: nn.Module, recipe: Recipe, hardware: Hardware) -> Iterator[Map]:
     """Yield a `map` for functions that run `model` on a batch, in eval mode and the recipe's number types."""
     is_prepared = False
 

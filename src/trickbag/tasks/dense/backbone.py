@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...models.structure import stages
+from ...models.structure import stage_info, stages
 
 
 class NoFeatureMaps(ValueError):
@@ -24,8 +24,7 @@ class Backbone(nn.Module):
         self.network, self.stages = network, list(dict.fromkeys(stages(network)))
         if not self.stages:
             raise NoFeatureMaps
-        info: Any = network.feature_info
-        entries = {entry["module"]: entry for entry in getattr(info, "info", info)}
+        entries = stage_info(network)
         self.channels = [entries[name]["num_chs"] for name in self.stages]
         self._stated_strides = [entries[name]["reduction"] for name in self.stages]
         self._outputs: dict[str, Tensor] = {}
